@@ -1,0 +1,1 @@
+"""Loops that observe, ask a policy and act."""

@@ -1,0 +1,1 @@
+"""The node daemon: one a node, as root."""

@@ -1,0 +1,1 @@
+"""The planner daemon: one a cluster, as SlurmUser."""

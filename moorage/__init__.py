@@ -1,0 +1,1 @@
+"""Moorage: start urgent Slurm jobs on time without throwing batch work away."""

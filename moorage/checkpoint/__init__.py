@@ -1,0 +1,1 @@
+"""The checkpoint library, its flusher and its file format."""

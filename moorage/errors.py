@@ -1,0 +1,13 @@
+"""The exceptions that carry a message for a person; the command line prints them bare."""
+
+
+class MoorageError(Exception):
+    """Something could not be done. Exit status 1."""
+
+
+class BadInputError(MoorageError, ValueError):
+    """A flag, argument or file is wrong. Exit status 2."""
+
+
+class CheckpointError(MoorageError):
+    """A checkpoint could not be written, or none that is whole could be read."""

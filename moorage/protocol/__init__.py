@@ -1,0 +1,1 @@
+"""What Moorage's processes say to each other, and how it travels."""

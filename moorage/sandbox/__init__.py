@@ -1,0 +1,1 @@
+"""A private real Slurm with Moorage installed, run from one folder."""

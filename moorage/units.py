@@ -1,0 +1,60 @@
+"""Times, sizes and other people's text, read and written the way people do."""
+
+import re
+
+from moorage.errors import BadInputError
+
+_UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_WITH_UNITS = re.compile(r"(?:\d+(?:\.\d+)?[dhms])+", re.ASCII)
+_SLURM_FORM = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", re.ASCII)
+
+
+def parse_time_s(text: str) -> float:
+    """Read `90s`, `1h30m` or one of Slurm's forms, in which a bare number is minutes.
+
+    job_submit.lua reads `--urgent` by the same rules, and a test holds the two together.
+    """
+    spelled = text.strip().lower()
+    if _WITH_UNITS.fullmatch(spelled):
+        parts = re.findall(r"([\d.]+)([dhms])", spelled)
+        return sum(float(count) * _UNIT_S[unit] for count, unit in parts)
+    if match := _SLURM_FORM.fullmatch(spelled):
+        days, *rest = match.groups()
+        counts = [float(count) for count in rest if count is not None]
+        units = "hms" if days is not None or len(counts) == 3 else "ms"
+        seconds = sum(count * _UNIT_S[unit] for count, unit in zip(counts, units, strict=False))
+        return float(days or 0) * _UNIT_S["d"] + seconds
+    raise BadInputError(f"{printable(text)}: not a time; write 90s, 5m or 1:30:00")
+
+
+def parse_size_bytes(text: str) -> int:
+    """Read `512M`, `1.5GiB` or a bare count of bytes. As in Slurm, K is 1,024."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if not match:
+        raise BadInputError(f"{printable(text)}: not a size; write 512M or 8G")
+    return int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
+
+
+def format_time(seconds: float) -> str:
+    """`0.4 s`, `45 s`, `12 min` or `6.5 h`."""
+    if seconds < 10:
+        return f"{round(seconds, 1):g} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{round(seconds / 3600, 1):g} h"
+
+
+def format_work(node_s: float) -> str:
+    """`90 node-seconds` or `12.5 node-hours`."""
+    if node_s < 3600:
+        return f"{node_s:,.0f} node-seconds"
+    return f"{node_s / 3600:,.1f} node-hours"
+
+
+def printable(text: str, limit: int = 200) -> str:
+    """Users' text as one short line, safe for a terminal or a log."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:limit])
+    return shown + "..." if len(text) > limit else shown

@@ -1,0 +1,39 @@
+"""What tests of every part need: waiting, the command line and the optional public data."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def wait_for(condition, what, timeout_s=60):
+    """Poll until `condition()` is true, and return its value."""
+    give_up = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < give_up, f"waited {timeout_s} s for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def moorage(*args, **options):
+    """Run the command line as a user would."""
+    argv = [sys.executable, "-m", "moorage", *map(str, args)]
+    return subprocess.run(argv, capture_output=True, text=True, check=False, **options)
+
+
+def require(available, what):
+    """Skip where a real component is missing, except in CI, where that is a failure."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def public_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public data folder has no {name}")
+    return path
