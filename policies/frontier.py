@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 Losses = NDArray[Any]  # int64 where every loss is whole, so that sums are exact; else float64
 
 

@@ -7,25 +7,29 @@ than the size of the deadline or of the machine.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moorage.errors import MoorageError
-from moorage.policies.frontier import Ints, Losses, undominated
+from moorage.policies.frontier import Ints, Losses, Mask, undominated
+from moorage.policies.loss_bound import LossBound
 
 KILL = "kill"
 
-# Partial plans weighed for one job (about 150 bytes each while they are sorted), and for all jobs
-# (4 bytes each at most, and the time): together under 1 GB.
-_MOST_AT_ONCE = 3_000_000
-_MOST_IN_ALL = 100_000_000
+# These keep memory under 500 MB and time under a minute or so: the partial plans weighed for one
+# job and for all jobs, and the victims of all the plans returned.
+_MOST_AT_ONCE = 2_000_000
+_MOST_IN_ALL = 40_000_000
+_MOST_VICTIMS = 10_000_000
 # Sums of losses, and seconds times a count of partial plans, must fit in 64 bits.
 _MOST_LOSS = 2**62
 _MOST_COUNT = 2**40
-# The lower bound is computed in floating point; shaving it keeps rounding from cutting a best plan.
-_BOUND_SHARE = 1 - 1e-9
+# Up to this many partial plans, bounds cost more than they save.
+_FEW = 2000
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,19 @@ class _Job:
     victims: tuple[Victim, ...]  # one for each action
 
 
+_Choice = tuple[_Job, int]  # a job and the number of one of its actions
+
+
+@dataclass(frozen=True)
+class _Found:
+    """Finished plans, quickest first, and the way back to their choices."""
+
+    seconds: Ints
+    loss: Losses
+    # For each job: how many partial plans came in, and the row and column of each that went on.
+    trail: Sequence[tuple[int, NDArray[np.int32]]]
+
+
 def cheapest_plans(candidates: Sequence[Candidate], need: int, deadline_s: int) -> Sequence[Plan]:
     """One plan wherever the least loss drops as the deadline grows from 0 to `deadline_s`.
 
@@ -89,14 +106,13 @@ def cheapest_plans(candidates: Sequence[Candidate], need: int, deadline_s: int) 
     deadline_s = min(deadline_s, sum(job.actions[-1].seconds for job in jobs))
     if max(need, deadline_s) > _MOST_COUNT or sum(job.actions[0].loss for job in jobs) > _MOST_LOSS:
         raise MoorageError("the nodes, seconds or losses are too large to add up; use larger units")
-    # Cheap nodes first: good plans then turn up early, and bound all the rest.
-    jobs.sort(key=lambda job: (job.actions[0].loss / job.nodes, -job.nodes))
+    # Largest first: few node counts are reachable early on, and bounds on small jobs are tight.
+    jobs.sort(key=lambda job: (-job.nodes, job.actions[0].loss))
 
     plans: list[Plan] = []
-    for chosen in _search(jobs, need, deadline_s):
+    for chosen in _best_choices(jobs, need, deadline_s):
         plan = _plan(chosen, need)
-        # Fractions added in another order can differ in the last place; that is no drop.
-        if not plans or plan.loss < plans[-1].loss:
+        if not plans or _is_less(plan.loss, plans[-1].loss):
             plans.append(plan)
     return tuple(plans)
 
@@ -112,14 +128,54 @@ def _job(position: int, candidate: Candidate, need: int, deadline_s: int) -> _Jo
     return _Job(position, min(candidate.nodes, need), tuple(actions), victims)
 
 
-def _search(jobs: Sequence[_Job], need: int, deadline_s: int) -> list[list[tuple[_Job, int]]]:
-    """The jobs and the numbers of their actions in each best plan, quickest plan first."""
+def _best_choices(jobs: Sequence[_Job], need: int, deadline_s: int) -> list[list[_Choice]]:
+    """The choices in each best plan, quickest plan first."""
+    bound: LossBound | None = None
+
+    def promising(done: int, short: Ints, seconds: Ints, loss: Losses) -> Mask | None:
+        nonlocal bound
+        if len(short) <= _FEW:
+            return None
+        if bound is None:
+            actions = [[(a.seconds, a.loss) for a in job.actions] for job in jobs]
+            bound = LossBound([job.nodes for job in jobs], actions, need, deadline_s)
+        return bound.promising(done, short, seconds, loss)
+
+    # The first search is exact if its partial plans stay few. If not, it is a rough one, and the
+    # second keeps every partial plan that may match what the first found.
+    found = _search(jobs, need, deadline_s, promising)
+    if bound is not None:
+        hopeful = partial(bound.hopeful, bound.ceilings(found.seconds, found.loss))
+        found = _search(jobs, need, deadline_s, hopeful)
+
+    at = np.arange(len(found.loss))[::-1]
+    chosen: list[list[_Choice]] = [[] for _ in at]
+    victims = 0
+    for job, (before, origin) in zip(reversed(jobs), reversed(found.trail), strict=True):
+        row, at = np.divmod(origin[at], before)
+        taken = np.flatnonzero(row)
+        victims += len(taken)
+        if victims > _MOST_VICTIMS:
+            raise _too_large(jobs, need, deadline_s)
+        choices = [(job, action) for action in range(len(job.actions))]
+        for plan, number in zip(taken.tolist(), row[taken].tolist(), strict=True):
+            chosen[plan].append(choices[number - 1])
+    return chosen
+
+
+def _search(
+    jobs: Sequence[_Job],
+    need: int,
+    deadline_s: int,
+    select: Callable[[int, Ints, Ints, Losses], Mask | None],
+) -> _Found:
+    """Decide the jobs in turn, keeping the undominated partial plans that `select` lets by."""
     whole = all(float(action.loss).is_integer() for job in jobs for action in job.actions)
     loss_type = np.int64 if whole else np.float64
-    floor = _Floor(jobs)
     short: Ints = np.array([need], dtype=np.int64)  # nodes still to free
     seconds: Ints = np.zeros(1, dtype=np.int64)
     loss: Losses = np.zeros(1, dtype=loss_type)
+    undecided_nodes = sum(job.nodes for job in jobs)
     trail = []
     weighed = 0
     for index, job in enumerate(jobs):
@@ -127,58 +183,24 @@ def _search(jobs: Sequence[_Job], need: int, deadline_s: int) -> list[list[tuple
         at_once = before * (len(job.actions) + 1)
         weighed += at_once
         if at_once > _MOST_AT_ONCE or weighed > _MOST_IN_ALL:
-            raise MoorageError(
-                f"too many ways to free {need:,} nodes from {len(jobs):,} jobs within "
-                f"{deadline_s:,} s to weigh them all; try a shorter deadline or fewer jobs"
-            )
-        finished = short == 0
-        best_seconds, best_loss = seconds[finished][::-1], loss[finished][::-1]
+            raise _too_large(jobs, need, deadline_s)
+        undecided_nodes -= job.nodes
 
         # Row 0 leaves the job alone, and each further row takes one action.
         short = np.concatenate([short, *[np.maximum(short - job.nodes, 0)] * len(job.actions)])
         seconds = np.concatenate([seconds, *(seconds + a.seconds for a in job.actions)])
         loss = np.concatenate([loss, *(loss + loss_type(a.loss) for a in job.actions)])
 
-        at_least = loss + floor.after(index, short)
-        hopeful = (seconds <= deadline_s) & np.isfinite(at_least)
-        if len(best_loss):
-            to_beat = np.concatenate([[np.inf], best_loss])
-            hopeful &= (
-                at_least * _BOUND_SHARE <= to_beat[best_seconds.searchsorted(seconds, "right")]
-            )
-        kept = np.flatnonzero(hopeful)
+        kept = np.flatnonzero((seconds <= deadline_s) & (short <= undecided_nodes))
+        if (selected := select(index, short[kept], seconds[kept], loss[kept])) is not None:
+            kept = kept[selected]
         kept = kept[undominated(short[kept], seconds[kept], loss[kept])]
         short, seconds, loss = short[kept], seconds[kept], loss[kept]
-        trail.append((job, before, kept.astype(np.int32)))
-
-    at = np.flatnonzero(short == 0)[::-1]
-    chosen: list[list[tuple[_Job, int]]] = [[] for _ in at]
-    for job, before, origin in reversed(trail):
-        row, at = np.divmod(origin[at], before)
-        taken = np.flatnonzero(row)
-        for plan, action in zip(taken.tolist(), row[taken].tolist(), strict=True):
-            chosen[plan].append((job, action - 1))
-    return chosen
+        trail.append((before, kept.astype(np.int32)))
+    return _Found(seconds[::-1], loss[::-1], trail)
 
 
-class _Floor:
-    """A lower bound on the loss of freeing more nodes: as if time were free and jobs divisible."""
-
-    def __init__(self, jobs: Sequence[_Job]) -> None:
-        nodes = np.array([job.nodes for job in jobs], dtype=np.float64)
-        loss = np.array([job.actions[-1].loss for job in jobs], dtype=np.float64)
-        self._index = np.argsort(loss / nodes, kind="stable")
-        self._nodes, self._loss = nodes[self._index], loss[self._index]
-
-    def after(self, index: int, short: Ints) -> Losses:
-        """Using only the jobs after `index`; infinite where they hold too few nodes."""
-        later = self._index > index
-        nodes = np.concatenate([[0], self._nodes[later].cumsum()])
-        loss = np.concatenate([[0], self._loss[later].cumsum()])
-        return np.asarray(np.interp(short, nodes, loss, right=np.inf))
-
-
-def _plan(chosen: Sequence[tuple[_Job, int]], need: int) -> Plan:
+def _plan(chosen: Sequence[_Choice], need: int) -> Plan:
     # A victim that costs nothing can be in a best plan without being needed.
     spare = sum(job.nodes for job, _ in chosen) - need
     needed = []
@@ -194,4 +216,17 @@ def _plan(chosen: Sequence[tuple[_Job, int]], need: int) -> Plan:
         loss=sum(int(a.loss) for a in actions) if whole else math.fsum(a.loss for a in actions),
         seconds=sum(action.seconds for action in actions),
         victims=tuple(job.victims[action] for job, action in needed),
+    )
+
+
+def _is_less(loss: float, than: float) -> bool:
+    """By more than rounding: 0.3 is no drop from 0.1 + 0.2, and not worth waiting for."""
+    exact = isinstance(loss, int) and isinstance(than, int)
+    return loss < than and (exact or not math.isclose(loss, than, rel_tol=1e-12))
+
+
+def _too_large(jobs: Sequence[_Job], need: int, deadline_s: int) -> MoorageError:
+    return MoorageError(
+        f"too many ways to free {need:,} nodes from {len(jobs):,} jobs within {deadline_s:,} s "
+        "to weigh them all; try a shorter deadline or fewer jobs"
     )
