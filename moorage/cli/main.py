@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from moorage.cli.plan import plan
 from moorage.errors import BadInputError, MoorageError
 
 app = typer.Typer(
@@ -12,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(plan)
 
 
 @app.callback()
