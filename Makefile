@@ -1,0 +1,40 @@
+# Each target does all the set-up that it needs.
+#   make setup PYTHON=/usr/bin/python3.12    build .venv on another Python
+#   make test ARGS="-k handover -x"          pass arguments to pytest
+
+BIN := .venv/bin
+SPANK_SOURCES := $(wildcard slurm_plugins/spank/*.c)
+export CC CPPFLAGS PYTHON
+
+.PHONY: setup demo test lint system venv
+.DELETE_ON_ERROR:
+
+setup: venv build/moorage.so
+
+demo: setup
+	$(BIN)/moorage demo $(ARGS)
+
+# More workers than a small machine has cores: most Slurm tests wait rather than compute.
+test: setup
+	$(BIN)/pytest -n 4 $(ARGS)
+
+# The C is compiled with -O2, since some warnings need the optimiser.
+lint: venv
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	luacheck slurm_plugins/*.lua
+	for source in $(SPANK_SOURCES) $(wildcard moorage/sandbox/*.c); do \
+	    $(CC) $(CPPFLAGS) -Wall -Wextra -Werror -O2 -c -o /dev/null $$source || exit; \
+	done
+
+system:
+	@scripts/setup-system
+
+venv: system
+	@scripts/setup-venv
+
+build/moorage.so: $(SPANK_SOURCES) $(wildcard slurm_plugins/spank/*.h) | system
+	@mkdir -p $(@D)
+	$(CC) $(CPPFLAGS) -shared -fPIC -O2 -o $@ $(SPANK_SOURCES)
