@@ -1,0 +1,128 @@
+"""Get a flusher: the job's, from the node daemon, or else one of our own."""
+
+import contextlib
+import mmap
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from moorage.checkpoint.flusher import JOB_SIGNALS
+from moorage.checkpoint.folder import Folder
+from moorage.checkpoint.forks import keep_from_children
+from moorage.checkpoint.log import say
+from moorage.errors import CheckpointError
+from moorage.protocol import job, packets
+from moorage.protocol.flusher import FROM_FLUSHER, Open, Opened, Refused
+from moorage.units import printable
+
+_DAEMON_WAIT_S = 3.0
+# Python can take this long to start from a busy shared file system.
+_FLUSHER_WAIT_S = 60.0
+# Only a bound: pages are allocated as saves need them.
+_DEFAULT_POOL_BYTES = 2 << 30
+_FAULTS = (OSError, EOFError, packets.ProtocolError)
+
+
+class Connection(NamedTuple):
+    sock: socket.socket
+    pool: mmap.mmap
+    # Set if the flusher is our child, and so ours to reap.
+    process: subprocess.Popen[bytes] | None
+
+
+def current_umask() -> int:
+    """os.umask can only read it by changing it, under the feet of other threads."""
+    found = re.search(rb"^Umask:\s*(\d+)", Path("/proc/self/status").read_bytes(), re.MULTILINE)
+    return int(found[1], 8) if found else 0o077
+
+
+def connect(folder: Folder, request: Open) -> Connection:
+    if path := os.environ.get(job.SOCKET_VARIABLE):
+        try:
+            return _open(_ask_daemon(path), folder, request, None)
+        except _FAULTS as error:
+            say(
+                f"no flusher from the node daemon at {printable(path)} ({printable(str(error))}); "
+                "starting one inside the job"
+            )
+    try:
+        try:
+            return _start_own(folder, request, isolated=True)
+        except (EOFError, ConnectionError):
+            # An isolated Python does not find a Moorage on PYTHONPATH or in ~/.local.
+            return _start_own(folder, request, isolated=False)
+    except _FAULTS as error:
+        raise CheckpointError(f"cannot start a flusher: {error}") from error
+
+
+def _ask_daemon(path: str) -> socket.socket:
+    with packets.connect(path, _DAEMON_WAIT_S) as daemon:
+        packets.send(daemon, job.Hello(job.VERSION, "flusher"))
+        answer, fds = packets.receive(daemon, job.TO_JOB, max_fds=1)
+    if not fds:
+        refusal = answer.reason if isinstance(answer, job.Refused) else "it sent no socket"
+        raise packets.ProtocolError(refusal)
+    return socket.socket(fileno=fds[0])
+
+
+def _start_own(folder: Folder, request: Open, *, isolated: bool) -> Connection:
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    pool_bytes = request.pool_bytes or min(_DEFAULT_POOL_BYTES, memory_bytes // 8)
+    control, its_control = packets.pair()
+    ours, theirs = packets.pair()
+    with control, its_control, theirs, contextlib.ExitStack() as on_failure:
+        on_failure.callback(ours.close)
+        packets.send(control, job.Adopt(), [theirs.fileno()])
+        command = job.flusher_command(sys.executable, its_control.fileno(), pool_bytes)
+        environment = dict(os.environ)
+        if not isolated:
+            command.remove("-I")
+            environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        # The mask is inherited, and covers the child until it has set these to be ignored.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+        try:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[its_control.fileno()],
+                cwd="/",
+                env=environment,
+                start_new_session=True,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        on_failure.pop_all()
+    try:
+        return _open(ours, folder, request, process)
+    except BaseException:
+        process.kill()
+        process.wait()
+        raise
+
+
+def _open(
+    sock: socket.socket, folder: Folder, request: Open, process: subprocess.Popen[bytes] | None
+) -> Connection:
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(keep_from_children(sock))
+        sock.settimeout(_FLUSHER_WAIT_S)
+        packets.send(sock, request, [folder.fd])
+        answer, fds = packets.receive(sock, FROM_FLUSHER, max_fds=1)
+        try:
+            if not isinstance(answer, Opened) or not fds:
+                refusal = answer.reason if isinstance(answer, Refused) else "it sent no pool"
+                raise packets.ProtocolError(refusal)
+            pool = mmap.mmap(fds[0], answer.pool_bytes)
+        finally:
+            for fd in fds:
+                os.close(fd)
+        sock.settimeout(None)
+        on_failure.pop_all()
+    return Connection(sock, pool, process)

@@ -1,0 +1,138 @@
+"""How a job's ranks reach each other: not at all, by MPI, or by torch.distributed."""
+
+import os
+import sys
+import time
+from datetime import timedelta
+from typing import Any, Protocol
+
+import numpy as np
+
+from moorage.errors import BadInputError, CheckpointError
+
+# Launchers' counts of tasks, innermost launcher first. SLURM_NTASKS is not among them: a batch
+# script has it too, and is one process.
+_TASK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# Ranks that run in step meet within this, and are spared a sleep.
+_SPIN_S = 0.0005
+
+
+class Ranks(Protocol):
+    rank: int
+    size: int
+
+    def largest(self, values: list[int], timeout_s: float | None = None) -> list[int]:
+        """The maximum over all ranks of each 64-bit value. Raises TimeoutError."""
+
+    def broadcast(self, text: str, root: int) -> str:
+        """May spin, so call it only straight after `largest`."""
+
+    def close(self) -> None: ...
+
+
+class OneProcess:
+    rank, size = 0, 1
+
+    def largest(self, values: list[int], timeout_s: float | None = None) -> list[int]:
+        return values
+
+    def broadcast(self, text: str, root: int) -> str:
+        return text
+
+    def close(self) -> None:
+        pass
+
+
+class MpiRanks:
+    def __init__(self, comm: Any) -> None:
+        self._mpi = sys.modules["mpi4py.MPI"]
+        self._comm = comm.Dup()
+        self.rank: int = comm.Get_rank()
+        self.size: int = comm.Get_size()
+
+    def largest(self, values: list[int], timeout_s: float | None = None) -> list[int]:
+        result = np.array(values, np.int64)
+        request = self._comm.Iallreduce(self._mpi.IN_PLACE, result, self._mpi.MAX)
+        began = time.monotonic()
+        try:
+            # MPI's own waits spin. Each Test moves the collective on by about one round.
+            while not any(request.Test() for _ in range(8)):
+                waited_s = time.monotonic() - began
+                if timeout_s is not None and waited_s > timeout_s:
+                    raise TimeoutError
+                if waited_s > _SPIN_S:
+                    time.sleep(min(waited_s / 20, 0.005))
+        except BaseException:
+            _unfinished.append((request, result))
+            raise
+        return [int(value) for value in result]
+
+    def broadcast(self, text: str, root: int) -> str:
+        data = text.encode(errors="replace")
+        size = np.array([len(data)], np.int64)
+        self._comm.Bcast(size, root)
+        room = bytearray(data if self.rank == root else int(size[0]))
+        self._comm.Bcast(room, root)
+        return room.decode()
+
+    def close(self) -> None:
+        if not self._mpi.Is_finalized():
+            self._comm.Free()
+
+
+# MPI may yet write to the buffer of a collective that was given up on.
+_unfinished: list[object] = []
+
+
+class TorchRanks:
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+        self._dist = sys.modules["torch.distributed"]
+        # Gloo, whatever the job trains with: it needs no device, and sleeps while it waits.
+        self._group = self._dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        self.rank: int = self._dist.get_rank()
+        self.size: int = self._dist.get_world_size()
+
+    def largest(self, values: list[int], timeout_s: float | None = None) -> list[int]:
+        result = self._torch.tensor(values, dtype=self._torch.int64, device="cpu")
+        options = self._dist.AllreduceOptions()
+        options.reduceOp = self._dist.ReduceOp.MAX
+        if timeout_s is not None:
+            options.timeout = timedelta(seconds=timeout_s)
+        try:
+            self._group.allreduce([result], options).wait()
+        except RuntimeError as error:
+            raise CheckpointError(f"lost touch with another rank: {error}") from error
+        return list(result.tolist())
+
+    def broadcast(self, text: str, root: int) -> str:
+        data = list(text.encode(errors="replace")) if self.rank == root else []
+        (size,) = self.largest([len(data)])
+        return bytes(self.largest(data or [0] * size)).decode() if size else ""
+
+    def close(self) -> None:
+        if self._dist.is_initialized():
+            self._dist.destroy_process_group(self._group)
+
+
+def ranks_for(comm: Any) -> Ranks:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and isinstance(comm, mpi.Intracomm) and comm != mpi.COMM_NULL:
+        return MpiRanks(comm) if comm.Get_size() > 1 else OneProcess()
+    if isinstance(comm, str) and comm == "self":
+        return OneProcess()
+    if comm is not None:
+        raise BadInputError(f'comm={comm!r}: pass an mpi4py communicator, "self" or None')
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        return TorchRanks() if dist.get_world_size() > 1 else OneProcess()
+    counts = [int(n) for name in _TASK_COUNTS if (n := os.environ.get(name, "")).isdecimal()]
+    if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
+        counts.insert(0, mpi.COMM_WORLD.Get_size())
+    if counts and counts[0] > 1:
+        raise CheckpointError(
+            f"this is one of {counts[0]} tasks, and comm is None; to checkpoint together, pass "
+            "comm=MPI.COMM_WORLD or initialise torch.distributed first; if the tasks are "
+            'independent, pass comm="self" and give each its own directory'
+        )
+    return OneProcess()
