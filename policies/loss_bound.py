@@ -33,7 +33,7 @@ class LossBound:
         deadline_s: int,
     ) -> None:
         self._nodes = np.array(nodes, dtype=np.float64)
-        self._deadline_s = deadline_s
+        self._need, self._deadline_s = need, deadline_s
         starts = np.cumsum([0, *map(len, actions[:-1])])
         seconds, loss = np.array([pair for job in actions for pair in job], dtype=np.float64).T
         dearest = max(((job[0][1] - b) / s for job in actions for s, b in job[1:]), default=0.0)
@@ -92,7 +92,10 @@ class LossBound:
         return keep
 
     def _at_least(self, index: int, done: int, short: Ints, seconds: Ints, loss: Losses) -> Floats:
-        rest = self._relaxed[index].cost(done, short)
+        if self._need < len(short):  # then a look-up is quicker than a search for each
+            rest = self._relaxed[index].cost(done, np.arange(self._need + 1))[short]
+        else:
+            rest = self._relaxed[index].cost(done, short)
         return np.asarray(loss + self._prices[index] * seconds + rest)
 
 

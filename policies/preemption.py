@@ -20,7 +20,7 @@ from moorage.policies.loss_bound import LossBound
 
 KILL = "kill"
 
-# These keep memory under 500 MB and time under a minute or so: the partial plans weighed for one
+# These keep memory under 1 GB and time to a minute or so: the partial plans weighed for one
 # job and for all jobs, and the victims of all the plans returned.
 _MOST_AT_ONCE = 2_000_000
 _MOST_IN_ALL = 40_000_000
