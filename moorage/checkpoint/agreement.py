@@ -17,10 +17,11 @@ _LEAVING_S = 2.0
 
 
 class Call(enum.IntEnum):
-    RESTORE = 1
-    TICK = 2
-    SAVE = 3
-    CLOSE = 4
+    OPEN = 1
+    RESTORE = 2
+    TICK = 3
+    SAVE = 4
+    CLOSE = 5
 
 
 class Ballot:
@@ -44,6 +45,11 @@ class Agreement:
         if self._broken:
             raise CheckpointError(self._broken)
         ballot = Ballot()
+        if self._ranks.has_ended():
+            if call is not Call.CLOSE:
+                raise CheckpointError("MPI or torch.distributed has been shut down")
+            yield ballot  # Each rank can still see the last save through by itself.
+            return
         error: Exception | None = None
         try:
             yield ballot
@@ -69,14 +75,14 @@ class Agreement:
 
     def leave(self) -> None:
         """Tell the ranks that will meet next that this one is not coming back."""
-        if not self._broken:
+        if not self._broken and not self._ranks.has_ended():
             self._broken = "this rank has left"
             with contextlib.suppress(TimeoutError, CheckpointError):
                 self._ranks.largest([self.badge] + [0] * (5 + _VOTES), _LEAVING_S)
 
     def close(self) -> None:
         # Freeing a communicator is collective too.
-        if not self._broken:
+        if not self._broken and not self._ranks.has_ended():
             self._ranks.close()
 
 

@@ -129,6 +129,7 @@ class Attempt:
     def _delete_fenced(self) -> None:
         """This also stops a rename whose path was looked up before the fence, or is cached."""
         for name in self._folder.names(WORK):
-            if name.startswith(("fenced-", "claim-")):
+            stale = name.startswith("claim-") and not self._is_at_work(f"{WORK}/{name}/{WRITER}")
+            if stale or name.startswith("fenced-"):
                 prune.delete_retired(self._folder, f"{WORK}/{name}")
                 self._folder.remove(f"{WORK}/{name}")

@@ -89,20 +89,21 @@ class FlusherLink:
                 packets.send(self._sock, Filled(grant.pool_offset))
                 left_bytes -= grant.size_bytes
         except OSError:
-            self._hang_up()
+            self.hang_up()
             save.settled.wait()
         except BaseException:
-            self._hang_up()  # The flusher then drops the part that it has.
+            self.hang_up()  # The flusher then drops the part that it has.
             raise
 
     def close(self, timeout_s: float) -> None:
         """Let the flusher finish and go, waiting that long for it."""
         self._closing = True
-        self._hang_up()
+        self.hang_up()
         if threading.current_thread() is not self._listener:
             self._listener.join(timeout_s)
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
+        """Unless closing, this gives up on a save that still waits for other ranks."""
         self.is_open = False
         with contextlib.suppress(OSError):
             self._sock.shutdown(socket.SHUT_WR)
@@ -119,7 +120,7 @@ class FlusherLink:
                         self._on_durable(save)
                     save.settle(message.reason if isinstance(message, Failed) else None)
         with self._lock:
-            self._hang_up()
+            self.hang_up()
             if self._save:
                 self._lose(self._save)
         self._grants.put(None)

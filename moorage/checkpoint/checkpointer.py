@@ -57,7 +57,7 @@ class Checkpointer:
     ) -> None:
         self._agreement = agreement = Agreement(ranks_for(comm))
         with contextlib.ExitStack() as on_failure:
-            with agreement.meeting(Call.RESTORE):
+            with agreement.meeting(Call.OPEN):
                 self._every_s = _checked_every(every)
                 settings = _checked_keep(keep), _checked_pool(pool)
                 path = _checked_directory(directory)
@@ -98,15 +98,13 @@ class Checkpointer:
         """Capture `state`, which may change again on return. Waits for the previous save first."""
         step = _checked_step(step)
         self._start(Call.SAVE)
-        self._settle(Call.SAVE)
         save = self._writer.new_save(step)
+        self._settle(Call.SAVE)
         with self._agreement.meeting(Call.SAVE, step):
             layout = Layout(Snapshot(state), self._agreement.rank)
             link = self._writer.connect()
-        with self._agreement.meeting(Call.SAVE, step):
+        with self._writer.failing_together(), self._agreement.meeting(Call.SAVE, step):
             self._writer.capture(link, save, layout)
-            if not link.is_open:
-                self._writer.is_busy()
         self._saved_at = time.monotonic()
         return save
 
@@ -118,7 +116,7 @@ class Checkpointer:
         notice = self._line.notice
         if notice and not notice.wait and notice.id <= self._answered_id:
             notice = None
-        with self._agreement.meeting(Call.TICK, step) as ballot:
+        with self._writer.failing_together(), self._agreement.meeting(Call.TICK, step) as ballot:
             ballot.votes = [
                 self._writer.is_busy(),
                 self._every_s is not None and time.monotonic() - self._saved_at >= self._every_s,
@@ -185,17 +183,23 @@ class Checkpointer:
         if self._started:
             return
         with self._agreement.meeting(call) as ballot:
-            ballot.votes = [self._writer.claim() if self._agreement.rank == 0 else 0]
+            claims = self._agreement.rank == 0
+            ballot.votes = [self._writer.claim(to_read=call is Call.RESTORE) if claims else 0]
         (self._writer.attempt,) = ballot.votes
+        if not self._writer.attempt:
+            return
         with self._agreement.meeting(call):
             self._writer.check_shared()
-            self._writer.connect()
+            try:
+                self._writer.connect()
+            except CheckpointError as error:
+                say(f"{error}; trying again at the first save")
         self._started = True
 
     def _settle(self, call: Call) -> None:
         """Wait until the last save is durable on every rank; raise on all if it has failed."""
         while True:
-            with self._agreement.meeting(call) as ballot:
+            with self._writer.failing_together(), self._agreement.meeting(call) as ballot:
                 if self._writer.last:
                     self._writer.last.settled.wait(_MEET_S)
                 ballot.votes = [self._writer.is_busy()]

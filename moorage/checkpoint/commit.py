@@ -27,6 +27,10 @@ def publish_record(folder: Folder, which: CheckpointId, record: Manifest) -> Non
     folder.rename(f"{stem}.partial", f"{stem}.json")
 
 
+def has_record(folder: Folder, which: CheckpointId, rank: int) -> bool:
+    return folder.exists(f"{which.draft}/{RECORDS}/{rank}.json")
+
+
 def try_commit(folder: Folder, which: CheckpointId, ranks: int, committer: str) -> bool:
     """Commit if all the records are there. True for the one caller whose rename did it."""
     records = f"{which.draft}/{RECORDS}"
@@ -49,7 +53,8 @@ def try_commit(folder: Folder, which: CheckpointId, ranks: int, committer: str) 
 
 
 def is_committed(folder: Folder, which: CheckpointId) -> bool:
-    if not folder.exists(which.name):
+    # A listing, since NFS remembers for many seconds that a name was not there.
+    if which.name not in folder.names("."):
         return False
     # The committer may be between its rename and its own sync.
     folder.sync()

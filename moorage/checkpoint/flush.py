@@ -105,10 +105,12 @@ class Flush:
                 with contextlib.suppress(OSError):
                     prune.retire(folder, which, client.keep, self._begin.damaged)
                 return True
+            # In this order: a commit also takes the record away.
             reason = commit.failure(folder, which)
+            dropped = not commit.has_record(folder, which, client.rank)
             if commit.is_committed(folder, which):
                 return True
-            if reason is not None:
+            if dropped or reason is not None:
                 raise CheckpointError(reason or "another rank could not write its shard")
             # Adds at most a twentieth to the wait, and spares the file server in a long one.
             if client_gone.wait(min(0.002 + (time.monotonic() - began) / 20, 0.5)):

@@ -30,6 +30,7 @@ def main(arguments: list[str]) -> int:
     os.umask(0)  # Each client's own is applied to its files.
     pool = Pool(int(arguments[1]))
     decoder = msgspec.json.Decoder(Adopt)
+    clients: list[threading.Thread] = []
     with socket.socket(fileno=int(arguments[0])) as control:
         control.setblocking(True)
         while True:
@@ -38,9 +39,15 @@ def main(arguments: list[str]) -> int:
             except (packets.ProtocolError, ConnectionResetError):
                 continue
             except EOFError:
-                return 0  # Python waits for the clients' threads.
+                break
             for fd in fds:
-                threading.Thread(target=serve, args=(fd, pool)).start()
+                clients = [client for client in clients if client.is_alive()]
+                clients.append(threading.Thread(target=serve, args=(fd, pool)))
+                clients[-1].start()
+    # Not left to Python's exit, during which newer releases refuse to start a thread.
+    for client in clients:
+        client.join()
+    return 0
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Collection
 
 from moorage.checkpoint import manifest
@@ -47,17 +48,27 @@ def _looks_whole(folder: Folder, which: CheckpointId) -> bool:
 
 
 def delete_retired(folder: Folder, home: str) -> None:
-    """Delete our files from what was retired to `home`, and hand anything else back."""
+    """Delete what was retired to `home`, but hand back any files in it that are not ours."""
     for name in folder.names(home):
         if not name.startswith("checkpoint-"):
             continue
         path = f"{home}/{name}"
-        with contextlib.suppress(OSError):
-            # Fails for a link or a file with such a name: someone else put that there.
-            os.close(folder.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
-            for entry in folder.names(path):
-                if entry in (MANIFEST, RECORDS) or SHARD_FILE.fullmatch(entry):
+        with contextlib.suppress(FileNotFoundError):  # Another rank's flusher was quicker.
+            # A link with such a name is someone else's, and so is all that it leads to.
+            if stat.S_ISDIR(os.lstat(path, dir_fd=folder.fd).st_mode):
+                entries = folder.names(path)
+                if all(map(_is_ours, entries)):
+                    folder.remove(path)
+                    continue
+                for entry in filter(_is_ours, entries):
                     folder.remove(f"{path}/{entry}")
-            os.rmdir(path, dir_fd=folder.fd)
-        with contextlib.suppress(FileNotFoundError):
-            folder.rename(path, f"left-from-{name}")
+            back = f"left-from-{name}"
+            while back in folder.names("."):
+                back += "+"
+            folder.rename(path, back)
+
+
+def _is_ours(entry: str) -> bool:
+    # NFS renames a deleted file that a reader still has open.
+    ours = entry in (MANIFEST, RECORDS) or entry.startswith(".nfs")
+    return ours or bool(SHARD_FILE.fullmatch(entry))

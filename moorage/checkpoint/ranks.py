@@ -27,6 +27,9 @@ class Ranks(Protocol):
     def broadcast(self, text: str, root: int) -> str:
         """May spin, so call it only straight after `largest`."""
 
+    def has_ended(self) -> bool:
+        """Whether the job has shut its MPI or its process groups down."""
+
     def close(self) -> None: ...
 
 
@@ -38,6 +41,9 @@ class OneProcess:
 
     def broadcast(self, text: str, root: int) -> str:
         return text
+
+    def has_ended(self) -> bool:
+        return False
 
     def close(self) -> None:
         pass
@@ -75,9 +81,11 @@ class MpiRanks:
         self._comm.Bcast(room, root)
         return room.decode()
 
+    def has_ended(self) -> bool:
+        return bool(self._mpi.Is_finalized())
+
     def close(self) -> None:
-        if not self._mpi.Is_finalized():
-            self._comm.Free()
+        self._comm.Free()
 
 
 # MPI may yet write to the buffer of a collective that was given up on.
@@ -110,9 +118,11 @@ class TorchRanks:
         (size,) = self.largest([len(data)])
         return bytes(self.largest(data or [0] * size)).decode() if size else ""
 
+    def has_ended(self) -> bool:
+        return not self._dist.is_initialized()
+
     def close(self) -> None:
-        if self._dist.is_initialized():
-            self._dist.destroy_process_group(self._group)
+        self._dist.destroy_process_group(self._group)
 
 
 def ranks_for(comm: Any) -> Ranks:

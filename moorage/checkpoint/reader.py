@@ -165,7 +165,7 @@ def _load_newest(
             faults[which.name] = str(error)
             continue
         warn_of_fallback(directory, faults, found.step)
-        return states if found.ranks > 1 else states[0]  # type: ignore[no-any-return]
+        return states if found.ranks > 1 else states[0]
     if other_steps:
         steps = ", ".join(map(str, sorted(other_steps)))
         damage = "".join(f"; {name}: {fault}" for name, fault in faults.items())

@@ -67,8 +67,10 @@ class _Planner:
             return functools.partial(self._fill_array, provider, target, node)
         owner = object_provider_for(target)
         if owner and kind == owner.name:
-            if _is_module(target):
+            if _is_a(target, "torch.nn", "Module"):
                 self._check_module(target, node["state"], path)
+            if _is_a(target, "torch.optim", "Optimizer"):
+                self._check_optimizer(target, node["state"], path)
             return functools.partial(self._fill_object, owner, target, node, path)
         if not owner and isinstance(target, dict) and kind in MAPPINGS:
             return self._plan_dict(target, node, path)
@@ -101,7 +103,7 @@ class _Planner:
         """load_state_dict would cast dtypes silently, and stop half-way at a wrong shape."""
         if _kind(node) not in MAPPINGS:
             return
-        saved = {self._reader.value(key): item for key, item in node["items"]}
+        saved = self._members(node)
         current = module.state_dict()
         for key in saved.keys() - current.keys():
             raise _misfit((*path, key), "it was saved, but the module has no such key")
@@ -114,6 +116,18 @@ class _Planner:
             if provider and key in parameters and not hasattr(value, "materialize"):
                 self._check_array(provider, value, saved[key], (*path, key))
 
+    def _check_optimizer(self, optimizer: Any, node: Any, path: Path) -> None:
+        groups = self._members(node).get("param_groups") if _kind(node) in MAPPINGS else None
+        if groups is None:
+            return
+        saved = [len(group["params"]) for group in self._reader.value(groups)]
+        current = [len(group["params"]) for group in optimizer.param_groups]
+        if saved != current:
+            raise _misfit(path, f"its groups have {current} parameters, but {saved} were saved")
+
+    def _members(self, node: Any) -> dict[Any, Any]:
+        return {self._reader.value(key): item for key, item in node["items"]}
+
     def _fill_object(self, owner: ObjectProvider, target: Any, node: Any, path: Path) -> Any:
         try:
             owner.put(target, self._reader.value(node))
@@ -122,7 +136,7 @@ class _Planner:
         return target
 
     def _plan_dict(self, target: dict[Any, Any], node: Any, path: Path) -> Step:
-        saved = {self._reader.value(key): item for key, item in node["items"]}
+        saved = self._members(node)
         for key, value in target.items():
             # Deeper down, a plain entry may be one that the run had since removed.
             if key not in saved and (not path or _is_live(value)):
@@ -162,8 +176,8 @@ class _Planner:
         return fill
 
 
-def _is_module(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+def _is_a(value: object, module: str, kind: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
 
 
 def _replace_members(target: Any, value: Any) -> Any:

@@ -92,10 +92,10 @@ class Snapshot:
                 ]
                 node = {"provider": name, "items": items}
                 # A torch module's state_dict carries its layers' versions here.
-                if metadata := getattr(value, "_metadata", None):
+                if metadata := getattr(value, "__dict__", {}).get("_metadata"):
                     node["metadata"] = self._node(metadata, (*path, "_metadata"))
                 return node
-        if not isinstance(value, (list, *COLLECTIONS.values())):
+        if not issubclass(type(value), (list, *COLLECTIONS.values())):
             raise UnsupportedError(
                 f"a {type(value).__qualname__} is not an array, a tensor, a plain value or a "
                 "random generator; give it state_dict() and load_state_dict()"

@@ -1,9 +1,10 @@
 """What one rank holds while it may write to a folder: the attempt, a flusher, the last save."""
 
 import contextlib
+import errno
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from moorage.checkpoint.attempt import FLUSH_WAIT_S, Attempt
 from moorage.checkpoint.capture import FlusherLink, Save
@@ -17,7 +18,11 @@ from moorage.protocol.flusher import VERSION, Open
 
 # How long closing waits for the flusher to delete old checkpoints and go.
 _TIDY_S = 10.0
+# How long a rank looks for what rank 0 has just made.
 _VISIBLE_S = 3.0
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+# Time for our flusher to find out by itself that another rank's has failed.
+_HEAR_S = 1.0
 # More would not fit in a packet.
 _MOST_DAMAGED = 200
 
@@ -47,11 +52,17 @@ class Writer:
         except OSError as error:
             raise CheckpointError(f"cannot use {directory}: {error.strerror}") from error
 
-    def claim(self) -> int:
-        """On one rank only. Returns the attempt that all are to write under."""
+    def claim(self, *, to_read: bool) -> int:
+        """On one rank only. Returns the attempt that all are to write under.
+
+        A folder that is full or read-only can still be restored from: `to_read`, that gives 0.
+        """
         try:
             self._claimed = self._claimed or Attempt(self.folder, say)
         except (OSError, CheckpointError) as error:
+            if to_read and isinstance(error, OSError) and error.errno in _UNWRITABLE:
+                say(f"cannot write to {self.directory}: {error.strerror}; saves will fail")
+                return 0
             raise CheckpointError(f"cannot write to {self.directory}: {error}") from error
         return self._claimed.number
 
@@ -93,10 +104,20 @@ class Writer:
 
     def capture(self, link: FlusherLink, save: Save, layout: Layout) -> None:
         self.last = save
+        link.capture(save, layout, self.damaged[:_MOST_DAMAGED])
+        if not link.is_open:
+            save.raise_new_failure()
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Once any rank has raised over the last save, no other waits for it or raises again."""
         try:
-            link.capture(save, layout, self.damaged[:_MOST_DAMAGED])
-        except BaseException:
-            save.mark_reported()
+            yield
+        except Exception:
+            if self.last:
+                self.last.mark_reported()
+                if self._link and not self.last.settled.wait(_HEAR_S):
+                    self._link.hang_up()
             raise
 
     def is_busy(self) -> bool:

@@ -16,7 +16,9 @@ class ObjectProvider(NamedTuple):
 
 
 def _has_state_dict(value: Any) -> bool:
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    # A dict whose keys double as attributes may raise KeyError for a missing one.
+    holder = type(value) if isinstance(value, dict) else value
+    methods = (getattr(holder, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(value, type) and all(map(callable, methods))
 
 

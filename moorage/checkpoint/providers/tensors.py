@@ -25,7 +25,7 @@ class Tensors:
     def describe(self, value: torch.Tensor) -> tuple[str, list[int], int]:
         if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise UnsupportedError(f"a {type(value).__name__} is not supported; use plain tensors")
-        if isinstance(value, torch.nn.parameter.UninitializedTensorMixin) or value.is_meta:
+        if torch.nn.parameter.is_lazy(value) or value.is_meta:
             raise UnsupportedError("the tensor has no data yet")
         if value.layout != torch.strided or value.is_quantized or value.is_nested:
             raise UnsupportedError("sparse, quantized and nested tensors are not supported")
