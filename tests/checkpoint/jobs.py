@@ -1,0 +1,124 @@
+"""Real job processes, alone or under mpirun, and what they leave in a folder."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import psutil
+
+from tests.support import require, wait_for
+
+_PRELUDE = """\
+import os, signal, sys, time
+import numpy as np
+import moorage
+folder = sys.argv[1]
+def tell(*words):
+    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+"""
+_MPI_PRELUDE = """\
+from mpi4py import MPI
+comm = MPI.COMM_WORLD
+rank = comm.rank
+if os.environ.get("SOCKETS"):
+    os.environ["MOORAGE_SOCKET"] = os.environ["SOCKETS"].split(",")[rank]
+"""
+_MPI_ENVIRONMENT = {
+    "OMPI_MCA_btl": "self,tcp",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_odls_base_sigkill_timeout": "0",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+
+
+class Job:
+    """Its source may use `folder` (the first argument), `tell`, and with ranks `comm`, `rank`."""
+
+    def __init__(self, home, source, arguments, ranks=None, env=None, wrapper=()):
+        home.mkdir()
+        script = home / "job.py"
+        script.write_text(_PRELUDE + (_MPI_PRELUDE if ranks else "") + textwrap.dedent(source))
+        command = [*wrapper, sys.executable, script, *arguments]
+        if ranks:
+            require(shutil.which("mpirun"), "Open MPI")
+            command = ["mpirun", "--oversubscribe", "-n", ranks, *command]
+        self._out, self._err = home / "out", home / "err"
+        with self._out.open("w") as out, self._err.open("w") as err:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                env={**os.environ, "OMP_NUM_THREADS": "1", **_MPI_ENVIRONMENT, **(env or {})},
+            )
+
+    @property
+    def lines(self):
+        return self._out.read_text().splitlines()
+
+    @property
+    def errors(self):
+        return self._err.read_text()
+
+    def told(self, word):
+        """The rest of each line that begins with `word`."""
+        return [line.partition(" ")[2] for line in self.lines if line.split()[:1] == [word]]
+
+    def wait_until_told(self, word, times=1):
+        def has_told():
+            ended = self.process.poll() is not None
+            found = self.told(word)
+            assert len(found) >= times or not ended, self.errors
+            return len(found) >= times and found
+
+        return wait_for(has_told, f"the job to say {word}")
+
+    def finish(self, status=0):
+        assert self.process.wait(60) == status, self.errors
+        return self
+
+    def end(self):
+        if self.process.poll() is None:
+            for child in psutil.Process(self.process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
+            self.process.kill()
+            self.process.wait()
+
+
+def flushers_of(pid=None):
+    """The flushers that a process, by default this one, has started itself."""
+    found = []
+    for child in psutil.Process(pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "moorage.checkpoint.flusher" in child.cmdline():
+                found.append(child)
+    return found
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def checkpoints(folder):
+    return sorted(folder.glob("checkpoint-??????-??????"))
+
+
+def debris(folder):
+    """Shard files outside any checkpoint."""
+    return list(folder.glob(".moorage/**/rank-*"))
+
+
+def flip_byte(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)

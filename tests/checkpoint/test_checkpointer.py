@@ -1,0 +1,160 @@
+"""The public surface: arguments, periodic saves, and what a long run holds on to."""
+
+import os
+import stat
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+import moorage
+from moorage import CheckpointError
+from moorage.errors import BadInputError
+from tests.checkpoint.jobs import checkpoints, flushers_of
+from tests.checkpoint.states import filled, restored_step, save
+from tests.support import wait_for
+
+
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [
+        ("import moorage; moorage.__version__", {"numpy", "torch", "mpi4py"}),
+        ("import moorage.checkpoint.flusher", {"numpy", "torch", "mpi4py"}),
+        (
+            "import moorage\n"
+            "with moorage.Checkpointer('.') as c: c.save(1, {'a': b'1'}); c.restore({})",
+            {"torch", "mpi4py"},
+        ),
+    ],
+)
+def test_heavy_libraries_are_not_imported_without_need(tmp_path, code, unwanted):
+    command = [sys.executable, "-c", f"{code}\nimport sys; print(*sys.modules)"]
+    imported = subprocess.check_output(command, cwd=tmp_path, text=True).split()
+    assert not unwanted & set(imported)
+
+
+def test_directory_defaults_to_the_jobs(folder, monkeypatch):
+    with pytest.raises(CheckpointError, match="--ckpt-dir"):
+        moorage.Checkpointer()
+    monkeypatch.setenv("MOORAGE_CKPT_DIR", str(folder / "job-7"))
+    save(None, 4, filled(4))
+    assert restored_step(folder / "job-7") == 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"keep": 0},
+        {"keep": 1.5},
+        {"every": -1},
+        {"every": "5m"},
+        {"every": float("nan")},
+        {"pool": "lots"},
+        {"pool": 100},
+        {"comm": "world"},
+    ],
+)
+def test_bad_argument_is_refused_with_its_value(folder, options):
+    (value,) = options.values()
+    with pytest.raises(BadInputError, match=str(value)):
+        moorage.Checkpointer(folder, **options)
+    assert not folder.exists()
+
+
+def test_bad_calls_are_refused(folder, tmp_path):
+    with moorage.Checkpointer(folder) as ckpt:
+        for step in (-1, 1.5, "1"):
+            with pytest.raises(BadInputError, match="step="):
+                ckpt.tick(step, {})
+        with pytest.raises(CheckpointError, match="pass a dict"):
+            ckpt.save(1, np.zeros(1))
+        with pytest.raises(BadInputError, match='"captured" or "durable"'):
+            ckpt.save(np.int64(1), {}).wait("done")
+    with pytest.raises(CheckpointError, match="closed"):
+        ckpt.save(2, {})
+    (tmp_path / "file").touch()
+    with pytest.raises(CheckpointError, match="Not a directory"):
+        moorage.Checkpointer(tmp_path / "file")
+
+
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "PMI_SIZE", "WORLD_SIZE"])
+def test_one_of_several_tasks_must_say_how_it_relates_to_the_others(folder, monkeypatch, variable):
+    monkeypatch.setenv(variable, "4")
+    with pytest.raises(CheckpointError, match="one of 4 tasks"):
+        moorage.Checkpointer(folder)
+    save(folder, 1, {"a": 1}, comm="self")
+    assert moorage.load(folder) == {"a": 1}
+
+
+def test_batch_script_of_a_many_task_allocation_is_one_process(folder, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    save(folder, 1, filled(1))
+    assert restored_step(folder) == 1
+
+
+@pytest.mark.parametrize("every", [None, 3600])
+def test_tick_saves_nothing_before_it_is_due(folder, every):
+    with moorage.Checkpointer(folder, every=every) as ckpt:
+        for step in range(100):
+            ckpt.tick(step, {})
+    assert not checkpoints(folder)
+
+
+def test_tick_saves_again_and_again_when_due(folder):
+    with moorage.Checkpointer(folder, every=0.1, keep=9) as ckpt:
+        wait_for(lambda: ckpt.tick(5, filled(5)) or len(checkpoints(folder)) >= 3, "three saves")
+    assert restored_step(folder) == 5
+
+
+def test_load_picks_a_step_or_says_which_there_are(folder):
+    with pytest.raises(CheckpointError, match="No such file"):
+        moorage.load(folder)
+    with moorage.Checkpointer(folder) as ckpt:
+        with pytest.raises(CheckpointError, match="has no checkpoint"):
+            moorage.load(folder)
+        for step in (1, 2, 3):
+            ckpt.save(step, {"step": step})
+    assert moorage.load(folder) == {"step": 3}
+    assert moorage.load(folder, step=2) == {"step": 2}
+    with pytest.raises(CheckpointError, match="of step 1; it has steps 2, 3"):
+        moorage.load(folder, step=1)
+
+
+def test_files_get_the_jobs_umask_and_not_the_flushers(folder, daemon):
+    daemon.new_client().close()
+    before = os.umask(0o027)
+    try:
+        save(folder, 1, filled(1))
+    finally:
+        os.umask(before)
+    (checkpoint,) = checkpoints(folder)
+    assert stat.S_IMODE(checkpoint.stat().st_mode) == 0o750
+    assert {stat.S_IMODE(file.stat().st_mode) for file in checkpoint.iterdir()} == {0o640}
+
+
+def test_many_saves_hold_no_more_than_a_few_and_closing_leaves_nothing(folder):
+    def held(process):
+        return process.num_fds(), process.num_threads()
+
+    this = psutil.Process()
+    fds, threads, children = this.num_fds(), threading.active_count(), this.children()
+    with moorage.Checkpointer(folder) as ckpt:
+        ckpt.save(0, filled(0)).wait("durable")
+        (flusher,) = flushers_of()
+        early = held(this), held(flusher)
+        for step in range(40):
+            last = ckpt.save(step, filled(step))
+        last.wait("durable")
+        wait_for(lambda: held(this) <= early[0] and held(flusher) <= early[1], "nothing to grow")
+    assert this.children() == children
+    wait_for(lambda: this.num_fds() <= fds and threading.active_count() <= threads, "all to close")
+    assert len(checkpoints(folder)) == 2
+
+
+def test_job_that_never_closes_still_ends_with_its_save_durable(folder, start):
+    start("ckpt = moorage.Checkpointer(folder); ckpt.save(1, {'a': 1})", folder).finish()
+    assert moorage.load(folder) == {"a": 1}
