@@ -1,6 +1,7 @@
 """Times, sizes and other people's text, read and written the way people do."""
 
 import re
+import time
 
 from moorage.errors import BadInputError
 
@@ -45,6 +46,14 @@ def format_time(seconds: float) -> str:
     if seconds < 7200:
         return f"{seconds / 60:.0f} min"
     return f"{round(seconds / 3600, 1):g} h"
+
+
+def format_clock(moment: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(moment))
+
+
+def format_count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def format_work(node_s: float) -> str:

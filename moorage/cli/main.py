@@ -1,10 +1,11 @@
 """Routes to the subcommands, and turns errors into `moorage: message` and an exit status."""
 
+import io
 import sys
 
 import typer
 
-from moorage.cli.plan import plan
+from moorage.cli import daemon, plan, sandbox, status
 from moorage.errors import BadInputError, MoorageError
 
 app = typer.Typer(
@@ -13,15 +14,16 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(plan)
-
-
-@app.callback()
-def _options() -> None:
-    pass
+app.command()(status.status)
+app.command()(status.why)
+app.command()(plan.plan)
+app.add_typer(sandbox.app, name="sandbox")
+app.add_typer(daemon.app, name="daemon")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="moorage")
     except MoorageError as error:

@@ -1,7 +1,8 @@
-"""How commands print: JSON for programs, tables for people."""
+"""The options that commands share, and how they print: JSON for programs, tables for people."""
 
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -12,6 +13,14 @@ from rich.table import Table
 from rich.text import Text
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        help="The site's moorage.toml, if not $MOORAGE_CONFIG or /etc/moorage/moorage.toml.",
+    ),
+]
 
 # Output for a pipe is not wrapped to a terminal that it does not have.
 _PIPE_COLUMNS = 200

@@ -3,13 +3,15 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from moorage.cli.output import JsonFlag, print_json, print_table
+from moorage import config
+from moorage.cli.output import ConfigOption, JsonFlag, print_json, print_table
 from moorage.errors import BadInputError, MoorageError
-from moorage.units import format_work, printable
+from moorage.protocol.questions import MAX_NODES, AskPlan, Quote, ask
+from moorage.units import format_count, format_work, parse_time_s, printable
 
 # The planner is imported late, since numpy would slow `moorage --help`.
 if TYPE_CHECKING:
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
 
 # A curve can have hundreds of points; people are shown this many, and --json has them all.
 _CURVE_ROWS = 12
+_YEAR_S = 365 * 86400
+
+Point = TypeVar("Point")
 
 
 @dataclass(frozen=True)
@@ -31,18 +36,60 @@ class Answer:
 
 
 def plan(
+    nodes: Annotated[int | None, typer.Option(help="How many whole nodes it needs.")] = None,
+    within: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Its deadline, as for --urgent.")
+    ] = None,
+    partition: Annotated[
+        str | None, typer.Option(help="Its partition, if not the default.")
+    ] = None,
     source: Annotated[
         str | None,
         typer.Option(
             "--from", metavar="FILE", help="A JSON problem, or a list of them; - is standard input."
         ),
     ] = None,
+    config_path: ConfigOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show what an urgent job would cost, for each deadline. Evicts nobody."""
-    if source is None:
-        raise BadInputError("plan: no problem given; write --from FILE")
-    _plan_from(source, as_json)
+    if source is not None and (nodes, within, partition) == (None, None, None):
+        _plan_from(source, as_json)
+    elif source is None and nodes is not None and within is not None:
+        question = _question(nodes, within, partition)
+        _print_quote(ask(config.load(config_path), question, Quote), as_json)
+    else:
+        raise BadInputError("plan: write either --nodes N --within TIME, or --from FILE")
+
+
+def _question(nodes: int, within: str, partition: str | None) -> AskPlan:
+    if not 1 <= nodes <= MAX_NODES:
+        raise BadInputError(f"--nodes={nodes}: write a count from 1 to {MAX_NODES:,}")
+    try:
+        within_s = parse_time_s(within)
+    except BadInputError as error:
+        raise BadInputError(f"--within={error}") from None
+    return AskPlan(nodes, min(within_s, _YEAR_S), partition and partition[:200])
+
+
+def _print_quote(quote: Quote, as_json: bool) -> None:
+    if as_json:
+        print_json(quote)
+    else:
+        print(f"Plan: {quote.summary}." if quote.feasible else f"No plan: {quote.summary}.")
+        if quote.victims:
+            victims = [(victim.id, victim.action, victim.reason) for victim in quote.victims]
+            print_table("\nVictims", ("job", "action", "price"), victims)
+            curve = [(f"{p.deadline:,} s", format_work(p.loss)) for p in _thinned(quote.curve)]
+            print_table("\nDelay against loss", ("starts within", "loses"), curve)
+    if not quote.feasible:
+        raise typer.Exit(1)
+
+
+def _thinned(points: Sequence[Point]) -> Sequence[Point]:
+    if len(points) <= _CURVE_ROWS:
+        return points
+    return [points[row * (len(points) - 1) // (_CURVE_ROWS - 1)] for row in range(_CURVE_ROWS)]
 
 
 def solve(candidates: "Sequence[Candidate]", need: int, deadline_s: int) -> Answer:
@@ -76,7 +123,7 @@ def answer_json(answer: Answer) -> dict[str, object]:
 
 
 def print_answer(answer: Answer) -> None:
-    wanted = _count(answer.need, "node")
+    wanted = format_count(answer.need, "node")
     if not answer.plans:
         held = sum(candidate.nodes for candidate in answer.candidates)
         print(f"No plan frees {wanted}: the jobs that may be preempted hold {held:,}.")
@@ -139,15 +186,10 @@ def _print_curve(plans: "Sequence[Plan]") -> None:
     title = "Delay against loss"
     if len(plans) > _CURVE_ROWS:
         title += f" ({_CURVE_ROWS} of {len(plans):,} points; --json has them all)"
-        plans = [plans[row * (len(plans) - 1) // (_CURVE_ROWS - 1)] for row in range(_CURVE_ROWS)]
     rows = []
-    for each in plans:
+    for each in _thinned(plans):
         killed = sum(victim.action == KILL for victim in each.victims)
         saved = f"{1 - each.loss / plans[0].loss:.0%}"
         checkpointed = len(each.victims) - killed
         rows.append((f"{each.seconds:,} s", format_work(each.loss), saved, killed, checkpointed))
     print_table(title, ("delay", "loses", "saves", "killed", "checkpointed"), rows)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")

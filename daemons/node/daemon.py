@@ -1,0 +1,47 @@
+"""Puts the node daemon together, and keeps its view of the node's jobs fresh."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from moorage.config import Config, uid_of
+from moorage.daemons.node.flushers import Flushers
+from moorage.daemons.node.jobs import Jobs
+from moorage.daemons.node.server import Server
+from moorage.daemons.node.uplink import Uplink
+from moorage.daemons.service import start_service
+
+log = logging.getLogger(__name__)
+
+# Exits and touched stamps send no message, so they are looked for.
+_MARKED_POLL_S = 0.02
+_CALM_POLL_S = 2
+# After a restart, time for the running Checkpointers to call back before jobs are reported.
+_CALL_BACK_S = 1
+
+
+def run(config: Config, node: str) -> None:
+    run_dir = Path(config.node.run_dir.replace("%n", node))
+    start_service(node, run_dir, 0o755)
+    jobs_dir = run_dir / "jobs"
+    jobs_dir.mkdir(exist_ok=True)
+    # Users may enter their job's folder, and cannot list the others.
+    jobs_dir.chmod(0o711)
+    asyncio.run(_serve(config, node, run_dir))
+
+
+async def _serve(config: Config, node: str, run_dir: Path) -> None:
+    jobs = Jobs(run_dir / "jobs", uid_of(config.cluster.slurmd_user))
+    flushers = Flushers(config.node)
+    uplink = Uplink(config, node, jobs)
+    jobs.refresh()
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(Server(jobs, flushers, uplink).serve(run_dir / "node.sock"))
+        log.info("serving %s", run_dir)
+        await asyncio.sleep(_CALL_BACK_S if jobs.running else 0)
+        tasks.create_task(uplink.run())
+        while True:
+            await uplink.next_orders(_MARKED_POLL_S if jobs.marked else _CALM_POLL_S)
+            jobs.refresh()
+            flushers.tend(jobs.running)
+            uplink.changed()

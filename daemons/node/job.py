@@ -1,0 +1,255 @@
+"""One attempt of one job on this node: who in it can be asked to save, and how it answers."""
+
+import logging
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from moorage.daemons.node.folder import BATCH_STEP, Attempt, JobFolder, Step
+from moorage.daemons.node.processes import UNKNOWN_STATUS
+from moorage.protocol.cluster import Answer, Ask, JobReport, Mark
+from moorage.protocol.job import Notice, Progress, Withdrawn
+
+log = logging.getLogger(__name__)
+
+# A program that says "saved" and exits within this time did so because of the notice.
+_EXIT_AFTER_SAVING_S = 30
+# How long held steps wait for Slurm's TERM to end the script, so that its next line never runs.
+_TERM_ARRIVES_S = 1
+# File times come from a clock that lags by up to a tick.
+_FILE_CLOCK_LAG_S = 0.02
+
+
+@dataclass(eq=False)
+class Client:
+    """A Checkpointer, or the runner of --ckpt-command."""
+
+    step: int
+    is_library: bool
+    send: Callable[[Notice | Withdrawn], None]
+    progress: Progress = field(default_factory=Progress)
+    finished: bool = False
+    command_status: int | None = None
+    connected: bool = True
+
+
+@dataclass
+class _Asking:
+    mark: Mark
+    since: float
+    steps: set[int]
+    clients: list[Client] = field(default_factory=list)
+    evicted_at: float | None = None
+    # The last arguments of write_mark.
+    written: object = None
+
+
+class LocalJob:
+    def __init__(self, attempt: Attempt, folder: JobFolder, now: float) -> None:
+        self.attempt = attempt
+        self.folder = folder
+        self.steps: dict[int, Step] = {}
+        self.active_at = now
+        self._clients: list[Client] = []
+        self._asking: _Asking | None = None
+        # From Checkpointers that have left, commands and clean exits.
+        self._durable_at: float | None = None
+
+    @property
+    def marked(self) -> bool:
+        return self._asking is not None
+
+    def refresh(self, now: float) -> None:
+        self.steps = self.folder.steps()
+        if self.steps or self._clients or self._asking:
+            self.active_at = now
+        if self._asking and now > self._asking.mark.expires_at:
+            # The library and the guard see the lease end by themselves.
+            self.folder.remove("notice.json")
+            self._asking = None
+        if self._asking:
+            self._arm_guard(self._asking, now)
+
+    def join(self, client: Client, now: float) -> None:
+        self._clients.append(client)
+        if self._asking:
+            self._notify(self._asking, now)
+
+    def leave(self, client: Client) -> None:
+        client.connected = False
+        self._clients.remove(client)
+        self._durable_at = client.progress.durable_at or self._durable_at
+
+    def command_ended(self, client: Client, status: int, now: float) -> None:
+        client.command_status = status
+        if status == 0:
+            self._durable_at = now
+
+    def mark(self, mark: Mark, now: float) -> None:
+        """`mark` is on this node's clock."""
+        if self._asking is None or self._asking.mark.notice != mark.notice:
+            log.info("job %s: marked for %s; asked by %s", mark.job, mark.reason, mark.ask)
+            self.steps = self.folder.steps()
+            self._asking = _Asking(mark, now, self._steps_asked(mark))
+            if mark.ask:
+                self.folder.write_notice(mark.reason, mark.deadline)
+        self._asking.mark = mark
+        if mark.evicted and self._asking.evicted_at is None:
+            self._asking.evicted_at = now
+        self._notify(self._asking, now)
+
+    def withdraw(self, now: float) -> None:
+        asking, self._asking = self._asking, None
+        if asking is None:
+            return
+        self.folder.remove("notice.json")
+        mark = asking.mark
+        if mark.evicted:
+            self.folder.write_mark(set(), 0, 0, f"{mark.fallback} {mark.job}", mark.farewell)
+        elif mark.ask in ("signal", "command"):
+            # A signal cannot be taken back: if the program exits now, the guard requeues it.
+            held, catch_until = self._held(asking, now), self._catch_until(asking)
+            self.folder.write_mark(held, catch_until, 0, f"{mark.fallback} {mark.job}", "")
+        else:
+            self.folder.remove("mark")
+            for client in asking.clients:
+                client.send(Withdrawn())
+
+    def report(self) -> JobReport | None:
+        if not self._asking and not any(step.checkpoints for step in self.steps.values()):
+            return None
+        ask, signal_name = self._how_to_ask()
+        libraries = [client.progress for client in self._clients if client.is_library]
+        if libraries:
+            times = [progress.durable_at for progress in libraries]
+            durable_at = None if None in times else min(filter(None, times), default=None)
+        else:
+            durable_at = max(self._durable_at or 0, self.folder.saved_at() or 0) or None
+        # A notice is seen at the next tick.
+        costs = [p.save_s + (p.tick_s or 0) for p in libraries if p.save_s is not None]
+        return JobReport(
+            *self.attempt,
+            ask=ask,
+            signal=signal_name,
+            durable_at=durable_at,
+            save_s=min(max(costs), 1e9) if costs else None,
+            notice=self._asking.mark.notice if self._asking else None,
+            answer=self._answer(self._asking) if self._asking else None,
+        )
+
+    def _how_to_ask(self) -> tuple[Ask | None, str]:
+        if self._clients:
+            return "library" if any(c.is_library for c in self._clients) else "command", ""
+        for step in self.steps.values():
+            name = _signal_name(step.signal)
+            if name and name.startswith("B:") == (step.id == BATCH_STEP):
+                return "signal", name
+        return None, ""
+
+    def _steps_asked(self, mark: Mark) -> set[int]:
+        if mark.ask == "signal" and mark.signal.startswith("B:"):
+            # The shell passes the signal on, and must see its steps end.
+            return self.steps.keys() & {BATCH_STEP}
+        if mark.ask == "signal":
+            return self.steps.keys() - {BATCH_STEP}
+        return set(self.steps) if mark.ask == "command" else set()
+
+    def _notify(self, asking: _Asking, now: float) -> None:
+        mark = asking.mark
+        fitting = [
+            client
+            for client in self._clients
+            if mark.ask == ("library" if client.is_library else "command")
+        ]
+        fresh = [client for client in fitting if client not in asking.clients]
+        if mark.ask == "command":
+            # It runs once.
+            fresh = [] if asking.clients else fresh[:1]
+        for client in fresh:
+            client.command_status = None
+        asking.clients += fresh
+        self._arm_guard(asking, now)
+        notice = Notice(
+            mark.notice, mark.reason, mark.deadline, mark.expires_at, mark.wait, mark.text
+        )
+        for client in fitting if mark.ask == "library" else fresh:
+            client.send(notice)
+
+    def _arm_guard(self, asking: _Asking, now: float) -> None:
+        mark = asking.mark
+        arguments = (
+            self._held(asking, now),
+            self._catch_until(asking),
+            mark.expires_at,
+            f"{mark.fallback} {mark.job}",
+            mark.farewell,
+        )
+        if arguments != asking.written:
+            self.folder.write_mark(*arguments)
+            asking.written = arguments
+
+    def _held(self, asking: _Asking, now: float) -> set[int]:
+        mark = asking.mark
+        if mark.ask is None or mark.finished or self._answer(asking) == "finished":
+            return set()
+        if mark.ask == "library" and not mark.wait:
+            return set()
+        if asking.evicted_at is not None:
+            script = self.steps.get(BATCH_STEP)
+            script_runs = script is not None and None in script.exit_statuses()
+            if not script_runs or now > asking.evicted_at + _TERM_ARRIVES_S:
+                return set()
+        unfinished = {client.step for client in asking.clients if not client.finished}
+        return asking.steps | unfinished | {BATCH_STEP}
+
+    def _catch_until(self, asking: _Asking) -> float:
+        if asking.mark.ask not in ("signal", "command"):
+            return asking.mark.expires_at
+        return (self._declared_at(asking) or asking.mark.deadline) + _EXIT_AFTER_SAVING_S
+
+    def _declared_at(self, asking: _Asking) -> float | None:
+        at = max(self._durable_at or 0, self.folder.saved_at() or 0)
+        return at if at >= asking.since - _FILE_CLOCK_LAG_S else None
+
+    def _answer(self, asking: _Asking) -> Answer | None:
+        if asking.mark.ask == "library":
+            return _library_answer(asking.clients)
+        if asking.mark.ask is None:
+            return None
+        if self.folder.finished():
+            return "finished"
+        declared = self._declared_at(asking) is not None
+        steps = [self.steps[step] for step in asking.steps if step in self.steps]
+        # While a step's exit is held, its script only waits for it.
+        working = [step for step in steps if step.id != BATCH_STEP] or steps
+        statuses = {status for step in working for status in step.exit_statuses()}
+        if statuses and not statuses & {None, UNKNOWN_STATUS}:
+            return "stopped" if declared or statuses == {0} else "failed"
+        if declared:
+            return "declared"
+        if any(client.command_status for client in asking.clients):
+            return "failed"
+        return "pending" if asking.clients or (steps and asking.mark.ask == "signal") else None
+
+
+def _library_answer(clients: list[Client]) -> Answer | None:
+    unfinished = [client for client in clients if not client.finished]
+    if not unfinished:
+        return "finished" if clients else None
+    if any(client.connected and not client.progress.waiting for client in unfinished):
+        return "pending"
+    return "stopped" if all(client.progress.waiting for client in unfinished) else "failed"
+
+
+def _signal_name(flag: str) -> str | None:
+    """`b:sigusr1` or `B:10` as `B:USR1`; None for what is no signal."""
+    target, _, name = flag.upper().rpartition(":")
+    try:
+        found = (
+            signal.Signals(int(name))
+            if name.isdecimal()
+            else signal.Signals["SIG" + name.removeprefix("SIG")]
+        )
+    except (KeyError, ValueError):
+        return None
+    return ("B:" if target else "") + found.name.removeprefix("SIG")

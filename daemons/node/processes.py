@@ -1,0 +1,63 @@
+"""What /proc says of a process."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+# Positions in /proc/PID/stat, counted from the field after the name.
+_STATE, _PARENT, _SESSION, _THREADS, _EXIT_STATUS = 0, 1, 3, 17, 49
+_MAX_DEPTH = 256
+# A task that is gone without a record of its status.
+UNKNOWN_STATUS = -1
+
+
+class Credentials(NamedTuple):
+    uid: int
+    groups: list[int]
+    umask: int
+
+
+def _stat(pid: int) -> tuple[bytes, list[bytes]] | None:
+    try:
+        text = Path(f"/proc/{pid}/stat").read_bytes()
+    except OSError:
+        return None
+    name, _, fields = text.partition(b"(")[2].rpartition(b") ")
+    return (name, fields.split()) if fields else None
+
+
+def is_stepd(pid: int) -> bool:
+    stat = _stat(pid)
+    return stat is not None and stat[0] == b"slurmstepd"
+
+
+def session_of(pid: int) -> int | None:
+    stat = _stat(pid)
+    return int(stat[1][_SESSION]) if stat else None
+
+
+def sessions_above(pid: int) -> Iterator[int]:
+    """The session of a process, then those of its ancestors."""
+    for _ in range(_MAX_DEPTH):
+        if pid <= 1 or not (stat := _stat(pid)):
+            return
+        yield int(stat[1][_SESSION])
+        pid = int(stat[1][_PARENT])
+
+
+def zombie_status(pid: int) -> int | None:
+    """The wait status of a process that has ended; None while it runs."""
+    stat = _stat(pid)
+    if stat is None:
+        return UNKNOWN_STATUS
+    fields = stat[1]
+    ended = fields[_STATE] == b"Z" and int(fields[_THREADS]) <= 1
+    return int(fields[_EXIT_STATUS]) if ended else None
+
+
+def credentials_of(pid: int) -> Credentials:
+    # Bytes, because the process chooses its own name.
+    lines = Path(f"/proc/{pid}/status").read_bytes().split(b"\n")
+    status = {key: value.split() for key, _, value in (line.partition(b":") for line in lines)}
+    umask = int(status.get(b"Umask", [b"077"])[0], 8)
+    return Credentials(int(status[b"Uid"][1]), [int(gid) for gid in status[b"Groups"]], umask)

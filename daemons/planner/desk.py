@@ -1,0 +1,203 @@
+"""Answers `moorage status`, `why` and `plan`. It only reads."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from moorage.daemons.planner import explain
+from moorage.daemons.planner.admission import CANNOT
+from moorage.daemons.planner.state import Eviction, Handover, Journal
+from moorage.daemons.planner.survey import Survey
+from moorage.errors import BadInputError, MoorageError
+from moorage.policies.clearing import Shortfall
+from moorage.policies.cluster import Demand, Job
+from moorage.protocol import questions
+from moorage.slurm.queries import Queries
+from moorage.slurm.values import hostlist
+from moorage.units import format_clock, format_time, printable
+
+log = logging.getLogger(__name__)
+
+_RECENT_EVENTS = 12
+# The least time from one question to the next, since each one queries slurmctld.
+_GAP_S = 0.05
+
+
+class Desk:
+    def __init__(self, journal: Journal, queries: Queries, look: Callable[[], Survey]) -> None:
+        self._journal, self._queries, self._look = journal, queries, look
+        self._answered_at = 0.0
+
+    def answer(self, uid: int, question: questions.Question) -> questions.Reply:
+        time.sleep(max(0, self._answered_at + _GAP_S - time.monotonic()))
+        try:
+            survey = self._look()
+            # The planner sees every job, and must not show more than Slurm would.
+            viewer = uid if survey.settings.private_jobs and uid not in (0, os.getuid()) else None
+            answer: msgspec.Struct
+            match question:
+                case questions.AskStatus():
+                    answer = self._status(survey, viewer)
+                case questions.AskWhy(job):
+                    answer = self._why(survey, job, viewer)
+                case questions.AskPlan() if viewer is None:
+                    answer = self._quote(survey, question)
+                case _:
+                    raise MoorageError("jobs are private here, so only administrators see plans")
+            return questions.Reply(msgspec.Raw(msgspec.json.encode(answer)))
+        except MoorageError as error:
+            return questions.Reply(error=str(error), bad_input=isinstance(error, BadInputError))
+        finally:
+            self._answered_at = time.monotonic()
+
+    def _status(self, survey: Survey, viewer: int | None) -> questions.Status:
+        jobs = [job for job in survey.jobs.values() if viewer in (None, job.uid)]
+        histories = [h for h in survey.state.jobs.values() if viewer in (None, h.uid)]
+        events = sorted((e for history in histories for e in history.events), key=lambda e: e.time)
+        checkpointing = []
+        for job in jobs:
+            if ask := survey.reports.checkpointing(job.parts, job.restarts).ask:
+                unsaved_s, save_s = survey.price(job).unsaved_s, survey.standing(job).save_s
+                checkpointing.append(
+                    questions.CheckpointingStatus(
+                        job.id, job.user, len(job.nodes), ask, round(unsaved_s, 1), save_s
+                    )
+                )
+        return questions.Status(
+            mode=survey.config.preemption.mode,
+            nodes_connected=len(survey.reports.connected()),
+            problems=self._problems(survey),
+            urgent=tuple(
+                _urgent(survey, job)
+                for job in jobs
+                if job.request.urgent_s is not None
+                and (job.state == "PENDING" or job.id in survey.state.handovers)
+            ),
+            checkpointing=tuple(checkpointing),
+            events=tuple(events[-_RECENT_EVENTS:]),
+        )
+
+    def _problems(self, survey: Survey) -> tuple[str, ...]:
+        busy = {node for job in survey.jobs.values() for node in job.nodes}
+        silent = tuple(busy - survey.reports.connected())
+        problems = [self._journal.fault]
+        if silent:
+            problems.append(
+                f"no node daemon on {hostlist(silent)}: jobs there cannot be asked to save"
+            )
+        if len(survey.urgent_rules()) < len(survey.config.urgent):
+            problems.append(
+                "[[urgent]] rules by account or QOS are ignored without AccountingStorageEnforce"
+            )
+        return tuple(filter(None, problems))
+
+    def _why(self, survey: Survey, job_id: str, viewer: int | None) -> questions.Why:
+        job = survey.jobs.get(job_id) or self._queries.job(job_id)
+        history = survey.state.jobs.get(job.id if job else job_id)
+        known = job or history
+        if known is None or viewer not in (None, known.uid):
+            raise BadInputError(f"job {job_id}: neither Slurm nor the planner knows it")
+        events = tuple(history.events) if history else ()
+        return questions.Why(job_id, _summary(survey, job) if job else "it has ended", events)
+
+    def _quote(self, survey: Survey, asked: questions.AskPlan) -> questions.Quote:
+        machine = self._queries.machine()
+        names = [
+            partition.name
+            for partition in machine.partitions.values()
+            if partition.name == asked.partition or (partition.default and not asked.partition)
+        ]
+        if not names:
+            known = ", ".join(machine.partitions)
+            raise BadInputError(
+                f"--partition={printable(asked.partition or '')}: write one of {known}"
+            )
+        started = time.perf_counter()
+        demand = Demand(asked.nodes, tuple(names))
+        clearing = survey.clear(demand, machine, survey.now + asked.within_s)
+        solve_s = time.perf_counter() - started
+        if isinstance(clearing, Shortfall):
+            return questions.Quote(
+                False, explain.shortfall(survey, clearing), solve_seconds=solve_s
+            )
+        # The curve is in time until the start, as --within and --urgent are.
+        clearing_s = round(survey.clearing_s) if clearing.victims else 0
+        summary = explain.plan(clearing)
+        if asked.within_s < clearing_s:
+            summary += (
+                f"; not to be promised, as victims may take {format_time(clearing_s)} to clear"
+            )
+        return questions.Quote(
+            feasible=True,
+            summary=summary,
+            loss=round(clearing.loss, 1),
+            seconds=clearing.seconds + clearing_s,
+            nodes=clearing.nodes,
+            victims=tuple(
+                questions.PlannedVictim(job, action, explain.price(survey.price(survey.jobs[job])))
+                for job, action in clearing.victims.items()
+            ),
+            curve=tuple(
+                questions.CurvePoint(seconds + clearing_s, round(loss, 1))
+                for seconds, loss in clearing.curve
+            ),
+            solve_seconds=solve_s,
+        )
+
+
+def _urgent(survey: Survey, job: Job) -> questions.UrgentStatus:
+    handover = survey.state.handovers.get(job.id)
+    deadline = survey.deadline_of(job) if job.eligible_at else None
+    summary = _summary(survey, job)
+    if handover is None:
+        late = summary.startswith(CANNOT) or (deadline is not None and survey.now > deadline)
+        state = "late" if late else "waiting"
+        return questions.UrgentStatus(job.id, job.user, deadline, state, summary, (), ())
+    victims = tuple(
+        questions.VictimStatus(name, each.action, _victim_state(survey.state.evictions.get(name)))
+        for name, each in handover.victims.items()
+    )
+    return questions.UrgentStatus(
+        job.id, job.user, deadline, handover.stage, summary, handover.nodes, victims
+    )
+
+
+def _victim_state(eviction: Eviction | None) -> str:
+    if eviction is None or eviction.stage != "marked":
+        return "evicted"
+    if eviction.ask is None:
+        return "marked"
+    names = {"stopped": "saved", "declared": "saved", "failed": "failed", "finished": "finishing"}
+    return names.get(eviction.answer or "", "saving")
+
+
+def _handing_over(handover: Handover) -> str:
+    nodes = hostlist(handover.nodes)
+    if handover.stage == "saving":
+        return f"{nodes} reserved; victims have until {format_clock(handover.cutoff)} to save"
+    return f"{nodes} reserved; waiting for Slurm to start it there"
+
+
+def _summary(survey: Survey, job: Job) -> str:
+    history = survey.state.jobs.get(job.id)
+    state = job.state.lower()
+    if job.request.urgent_s is not None and job.started_at and job.nodes:
+        waited_s = max(0, job.started_at - (job.eligible_at or job.started_at))
+        return (
+            f"it is {state}, and started {format_time(waited_s)} after becoming eligible, "
+            f"against a deadline of {format_time(job.request.urgent_s)}"
+        )
+    if job.request.urgent_s is not None and job.state == "PENDING":
+        if handover := survey.state.handovers.get(job.id):
+            return _handing_over(handover)
+        return (history and history.verdict) or "it is urgent, and has not been planned for yet"
+    if job.state != "RUNNING":
+        return f"it is {state}"
+    if eviction := survey.state.evictions.get(job.id):
+        return f"it is {_victim_state(eviction)} {eviction.cause}"
+    if protection := survey.why_protected(job):
+        return f"it cannot be a victim: {protection}"
+    return f"it may be a victim: {explain.price(survey.price(job))}"

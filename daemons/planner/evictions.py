@@ -1,0 +1,240 @@
+"""Sees a marked job through: notice, answer, requeue and release.
+
+Hand-overs and time limits say which attempts they want marked. An eviction that nobody wants any
+longer is withdrawn, so two urgent jobs can share a victim.
+"""
+
+import contextlib
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from moorage.daemons.planner import explain
+from moorage.daemons.planner.state import Eviction, Journal, Release
+from moorage.daemons.planner.survey import Survey
+from moorage.daemons.planner.switchboard import Switchboard
+from moorage.policies.cluster import Job
+from moorage.protocol.cluster import Mark
+from moorage.protocol.job import Reason
+from moorage.slurm.actions import RELEASE_S, Actions
+from moorage.slurm.commands import SlurmError
+
+log = logging.getLogger(__name__)
+
+# How long a slow node daemon may hold up a requeue.
+_OBEY_S = 0.5
+# How long a requeued job is watched for, to be released; Slurm itself holds it for 2 minutes.
+_RELEASE_WITHIN_S = 3600
+
+
+def needs_renewal(expires_at: float, lease_s: float, now: float) -> bool:
+    return expires_at - now < lease_s * 2 / 3
+
+
+class Evictions:
+    def __init__(
+        self, journal: Journal, actions: Actions, switchboard: Switchboard, lease_s: float
+    ) -> None:
+        self._journal, self._actions, self._switchboard = journal, actions, switchboard
+        self._lease_s = lease_s
+        self._all = journal.state.evictions
+        self._releases = journal.state.releases
+
+    def open(
+        self,
+        survey: Survey,
+        job: Job,
+        reason: Reason,
+        cause: str,
+        deadline: float,
+        *,
+        save: bool,
+        wait: bool = True,
+    ) -> None:
+        self._journal.history(job)
+        standing = self._all.get(job.id)
+        if standing and standing.restarts == job.restarts and standing.reason == reason:
+            standing.deadline = min(standing.deadline, deadline)
+            if standing.ask or not save:
+                return
+        reported = survey.reports.checkpointing(job.parts, job.restarts)
+        self._all[job.id] = Eviction(
+            job=job.id,
+            restarts=job.restarts,
+            parts=dict(job.parts),
+            reason=reason,
+            cause=cause,
+            notice=time.time_ns() // 1000,
+            ask=reported.ask if save else None,
+            signal=reported.signal,
+            cancel=not (job.requeueable and wait),
+            wait=wait,
+            asked_at=survey.now,
+            deadline=deadline,
+            expires_at=survey.now + self._lease_s,
+        )
+
+    def is_saving(self, job: str) -> bool:
+        """A job that has reported finishing is given the time to end by itself."""
+        eviction = self._all.get(job)
+        return (
+            eviction is not None
+            and eviction.ask is not None
+            and eviction.stage == "marked"
+            and eviction.answer in (None, "pending", "finished")
+        )
+
+    def observe(self, survey: Survey) -> None:
+        """Take in what has become of each marked job."""
+        for eviction in list(self._all.values()):
+            job = survey.jobs.get(eviction.job)
+            if survey.attempt(eviction.job, eviction.restarts):
+                self._hear_answer(survey, eviction)
+            elif eviction.stage != "evicted":
+                self._settle(survey, eviction, job)
+            elif job is None or job.state != "COMPLETING":
+                del self._all[eviction.job]
+
+    def reconcile(self, survey: Survey, wanted: set[str]) -> None:
+        """Withdraw the marks that are not `wanted`, and renew and deliver the others."""
+        for eviction in list(self._all.values()):
+            if eviction.stage != "evicted" and eviction.job not in wanted:
+                self._withdraw(survey, eviction)
+            elif needs_renewal(eviction.expires_at, self._lease_s, survey.now):
+                eviction.expires_at = survey.now + self._lease_s
+        self.publish()
+        for eviction in self._all.values():
+            self._signal(survey, eviction)
+
+    def publish(self, wait_s: float = 0) -> None:
+        self._journal.save()
+        marks = defaultdict(list)
+        for eviction in self._all.values():
+            for raw_id, nodes in eviction.parts.items():
+                mark = _mark(eviction, raw_id)
+                for node in nodes:
+                    marks[node].append(mark)
+        self._switchboard.order({node: tuple(each) for node, each in marks.items()}, wait_s)
+
+    def bid_farewell(self, survey: Survey, jobs: Sequence[str]) -> None:
+        """Leave each job's last words with its nodes, for its log."""
+        for job in jobs:
+            eviction = self._all[job]
+            if eviction.stage == "marked":
+                priced = survey.price(survey.jobs[job])
+                eviction.farewell = explain.farewell(eviction, priced, survey.now)
+                eviction.stage = "evicting"
+        self.publish(_OBEY_S)
+
+    def evict(self, survey: Survey, jobs: Sequence[str]) -> None:
+        """Stop the attempts that still run. `survey` must be fresh: Slurm knows no attempts."""
+        running = [self._all[job] for job in jobs if survey.attempt(job, self._all[job].restarts)]
+        connected = survey.reports.connected()
+        for eviction in running:
+            job = survey.jobs[eviction.job]
+            if not job.batch or not job.nodes <= connected:
+                with contextlib.suppress(SlurmError):
+                    self._actions.tell(min(job.parts), f"moorage: {eviction.farewell}")
+        if requeued := [eviction.job for eviction in running if not eviction.cancel]:
+            self._actions.requeue(requeued)
+        if cancelled := [eviction.job for eviction in running if eviction.cancel]:
+            self._actions.cancel(cancelled)
+        if requeued:
+            # This shortens Slurm's own hold, in case the planner is not there to release them.
+            with contextlib.suppress(SlurmError):
+                self._actions.start_after(requeued, self._lease_s)
+
+    def release(self, survey: Survey, held: set[str]) -> None:
+        """Let requeued jobs run again, except those `held` for a hand-over."""
+        for job_id, release in list(self._releases.items()):
+            job = survey.jobs.get(job_id)
+            if job and job.restarts <= release.restarts + 1 and survey.now < release.until:
+                requeued = job.restarts > release.restarts
+                if job_id in held or not requeued or job.state == "COMPLETING":
+                    continue
+                if job.state == "PENDING" and (job.eligible_at or 0) > survey.now + RELEASE_S:
+                    try:
+                        self._actions.start_after([job_id], RELEASE_S)
+                    except SlurmError as error:
+                        log.warning("job %s stays held a little longer: %s", job_id, error)
+            del self._releases[job_id]
+
+    def _hear_answer(self, survey: Survey, eviction: Eviction) -> None:
+        if eviction.stage == "marked" and survey.now > eviction.expires_at:
+            # The job has gone back to work, so its answer no longer holds.
+            self._withdraw(survey, eviction)
+        elif eviction.stage == "marked" and eviction.ask:
+            answer = survey.reports.answer(eviction.parts, eviction.restarts, eviction.notice)
+            if answer in ("stopped", "declared") and eviction.answered_at is None:
+                eviction.answered_at = survey.now
+            eviction.answer = answer
+
+    def _settle(self, survey: Survey, eviction: Eviction, job: Job | None) -> None:
+        requeued = job is not None and job.restarts > eviction.restarts
+        if not requeued and not (eviction.cancel and eviction.stage == "evicting"):
+            self._journal.record(eviction.job, "ended, or was cancelled, while it was marked")
+            del self._all[eviction.job]
+            return
+        eviction.stage = "evicted"
+        story = eviction.farewell or f"requeued from within, after a notice {eviction.cause}"
+        self._journal.record(eviction.job, story)
+        if job is None or not requeued:
+            return
+        history = self._journal.history(job)
+        if eviction.reason == "preemption":
+            history.evictions += 1
+        else:
+            history.continuations += 1
+        if eviction.answered_at is not None:
+            history.save_s = eviction.answered_at - eviction.asked_at
+            history.misses = max(0, history.misses - 1)
+        elif eviction.answer in ("pending", "failed") and eviction.farewell:
+            history.misses += 1
+        note = f"moorage: restart {job.restarts}; the last attempt was {story}"
+        history.note = (min(eviction.parts), job.restarts, note)
+        self._releases[job.id] = Release(eviction.restarts, survey.now + _RELEASE_WITHIN_S)
+
+    def _withdraw(self, survey: Survey, eviction: Eviction) -> None:
+        del self._all[eviction.job]
+        self._journal.record(eviction.job, f"no longer to be stopped {eviction.cause}")
+        if eviction.ask in ("signal", "command"):
+            # If it exits all the same, its exit guard requeues it.
+            until = eviction.deadline + self._lease_s
+            self._releases[eviction.job] = Release(eviction.restarts, until)
+
+    def _signal(self, survey: Survey, eviction: Eviction) -> None:
+        due = eviction.ask in ("signal", "command") and eviction.stage == "marked"
+        if not due or eviction.signalled:
+            return
+        # Not before the exit guards are armed.
+        if not survey.reports.has_arrived(eviction.parts, eviction.restarts, eviction.notice):
+            return
+        try:
+            if eviction.ask == "signal":
+                self._actions.signal(eviction.job, eviction.signal)
+            eviction.signalled = True
+            self._journal.save()
+            self._actions.tell(min(eviction.parts), explain.notice(eviction))
+        except SlurmError as error:
+            log.warning("job %s: %s", eviction.job, error)
+
+
+def _mark(eviction: Eviction, raw_id: int) -> Mark:
+    return Mark(
+        job=eviction.job,
+        raw_id=raw_id,
+        restarts=eviction.restarts,
+        notice=eviction.notice,
+        reason=eviction.reason,
+        ask=eviction.ask,
+        signal=eviction.signal,
+        deadline=eviction.deadline,
+        expires_at=eviction.expires_at,
+        wait=eviction.wait,
+        fallback="cancel" if eviction.cancel else "requeue",
+        text=explain.notice(eviction),
+        finished=eviction.answer == "finished",
+        farewell=eviction.farewell and f"moorage: {eviction.farewell}",
+        evicted=eviction.stage == "evicted",
+    )

@@ -1,0 +1,86 @@
+"""Tells checkpointing jobs of their time limit, and carries across it those that asked."""
+
+from collections.abc import Callable
+
+from moorage.daemons.planner.evictions import Evictions
+from moorage.daemons.planner.state import Eviction, Journal
+from moorage.daemons.planner.survey import Survey
+from moorage.policies.cluster import Job
+from moorage.policies.pricing import time_to_save_s
+from moorage.policies.time_limit import REQUEUE_S, notice_at
+from moorage.units import format_clock
+
+
+class Limits:
+    def __init__(self, journal: Journal, evictions: Evictions, look: Callable[[], Survey]) -> None:
+        self._journal, self._evictions, self._look = journal, evictions, look
+        self.next_notice_at: float | None = None
+
+    def wanted(self, survey: Survey) -> set[str]:
+        """The jobs whose notice stands; it falls if their limit is raised."""
+        return {
+            eviction.job
+            for eviction in survey.state.evictions.values()
+            if eviction.reason == "time-limit"
+            and (job := survey.attempt(eviction.job, eviction.restarts))
+            and self._journal.history(job).warned == (job.restarts, job.ends_at)
+        }
+
+    def warn(self, survey: Survey) -> None:
+        site = survey.config.time_limit
+        coming = []
+        for job in survey.jobs.values():
+            if site.mode == "off" or job.state != "RUNNING" or job.id in survey.state.evictions:
+                continue
+            standing = survey.standing(job)
+            if not standing.askable and not job.request.continuations:
+                continue
+            due_at = notice_at(
+                job, time_to_save_s(standing, survey.config.saves.terms()), site.lead
+            )
+            if due_at is not None and due_at > survey.now:
+                coming.append(due_at)
+            elif due_at is not None:
+                self._warn(survey, job, standing.askable)
+        self.next_notice_at = min(coming, default=None)
+
+    def carry_over(self, survey: Survey) -> None:
+        wanted = self.wanted(survey)
+        ready = [
+            eviction.job
+            for eviction in survey.state.evictions.values()
+            if eviction.job in wanted and eviction.wait and self._is_ready(survey, eviction)
+        ]
+        if ready:
+            self._evictions.bid_farewell(survey, ready)
+            self._evictions.evict(self._look(), ready)
+            self._evictions.observe(self._look())
+
+    def _is_ready(self, survey: Survey, eviction: Eviction) -> bool:
+        if eviction.answer == "finished":
+            # Starting over would only repeat what it has finished.
+            return False
+        unasked = eviction.ask is None
+        return survey.now >= eviction.deadline or not (
+            unasked or self._evictions.is_saving(eviction.job)
+        )
+
+    def _warn(self, survey: Survey, job: Job, askable: bool) -> None:
+        assert job.ends_at is not None
+        site, history = survey.config.time_limit, self._journal.history(job)
+        allowed = min(job.request.continuations, site.max_continue)
+        continues = job.requeueable and history.continuations < allowed
+        told = history.warned == (job.restarts, job.ends_at)
+        # A notice that lapsed is given again only if something still hangs on the answer.
+        if (told and not (continues and site.mode == "enforce")) or not (askable or continues):
+            return
+        history.warned = (job.restarts, job.ends_at)
+        cause = f"as its time ends at {format_clock(job.ends_at)}"
+        if continues:
+            cause += f" (continuation {history.continuations + 1} of {allowed})"
+        if site.mode == "observe":
+            self._journal.record(job.id, f"observe mode; would be asked to save {cause}")
+            return
+        deadline = job.ends_at - (REQUEUE_S if continues else 0)
+        self._evictions.open(survey, job, "time-limit", cause, deadline, save=True, wait=continues)
+        self._journal.record(job.id, f"{'asked to save' if askable else 'marked'} {cause}")

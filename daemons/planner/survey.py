@@ -1,0 +1,106 @@
+"""Puts Slurm's state, the nodes' reports and the planner's memory together for the policies."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from moorage.config import Config
+from moorage.daemons.planner.reports import Reports
+from moorage.daemons.planner.state import State
+from moorage.policies import rights
+from moorage.policies.clearing import Clearing, Shortfall, clear
+from moorage.policies.cluster import Demand, Job, Machine
+from moorage.policies.pricing import Price, Standing, price
+from moorage.slurm.queries import Settings
+
+# slurmd waits at least 5 s for a job that ignores TERM, whatever KillWait is, and then takes up to
+# 3 s more to see it gone.
+_MIN_KILL_WAIT_S = 5
+_KILL_POLL_S = 3
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The cluster at one moment."""
+
+    config: Config
+    settings: Settings
+    jobs: Mapping[str, Job]
+    reports: Reports
+    state: State
+    now: float
+
+    @property
+    def clearing_s(self) -> float:
+        """The longest it takes from requeueing the victims to the urgent job's start."""
+        kill_s = max(self.settings.kill_wait_s, _MIN_KILL_WAIT_S) + _KILL_POLL_S
+        return kill_s + self.config.preemption.launch_time
+
+    def budget_s(self, deadline: float) -> int:
+        """The time that victims have for saving."""
+        return max(0, math.floor(deadline - self.clearing_s - self.now))
+
+    def deadline_of(self, job: Job) -> float:
+        return (job.eligible_at or self.now) + (job.request.urgent_s or 0)
+
+    def attempt(self, job_id: str, restarts: int) -> Job | None:
+        """The job, if that attempt of it is still on its nodes and not yet being stopped."""
+        job = self.jobs.get(job_id)
+        running = job and job.restarts == restarts and job.state not in ("PENDING", "COMPLETING")
+        return job if running else None
+
+    def standing(self, job: Job) -> Standing:
+        reported = self.reports.checkpointing(job.parts, job.restarts)
+        history = self.state.jobs.get(job.id)
+        remembered_s = history.save_s if history else None
+        return Standing(
+            askable=reported.ask is not None,
+            durable_at=reported.durable_at,
+            save_s=remembered_s if reported.save_s is None else reported.save_s,
+            misses=history.misses if history else 0,
+        )
+
+    def price(self, job: Job) -> Price:
+        return price(job, self.standing(job), self.config.saves.terms(), self.now)
+
+    def why_protected(self, job: Job) -> str | None:
+        history = self.state.jobs.get(job.id)
+        evictions = history.evictions if history else 0
+        return rights.why_protected(job, evictions, self.config.victims.rule(), self.now)
+
+    def urgent_rules(self) -> list[rights.UrgentRule]:
+        """Unless Slurm enforces them, anyone can claim any account or QOS."""
+        return [
+            urgent.rule()
+            for urgent in self.config.urgent
+            if (urgent.accounts is None or self.settings.enforces_accounts)
+            and (urgent.qos is None or self.settings.enforces_qos)
+        ]
+
+    def why_not_urgent(self, job: Job, nodes: int) -> str | None:
+        held = 0
+        for other in self.jobs.values():
+            if other.uid == job.uid and other.id != job.id and other.request.urgent_s is not None:
+                handover = self.state.handovers.get(other.id)
+                held += len(handover.nodes if handover else other.nodes)
+        return rights.why_not_urgent(job, nodes, held, self.urgent_rules())
+
+    def victim_prices(self) -> dict[str, Price]:
+        prices = {}
+        for job in self.jobs.values():
+            if self.why_protected(job) is None:
+                prices[job.id] = self._discounted(job, self.price(job))
+        return prices
+
+    def clear(self, demand: Demand, machine: Machine, deadline: float) -> Clearing | Shortfall:
+        jobs = list(self.jobs.values())
+        return clear(demand, machine, jobs, self.victim_prices(), self.budget_s(deadline), self.now)
+
+    def _discounted(self, job: Job, full: Price) -> Price:
+        """A job that is leaving for another urgent job costs nothing more."""
+        eviction = self.state.evictions.get(job.id)
+        if eviction is None or eviction.reason != "preemption":
+            return full
+        if eviction.ask is None or eviction.answer not in (None, "pending", "finished"):
+            return replace(full, kill_loss=0, save_s=None, save_loss=None)
+        return replace(full, save_loss=0)

@@ -1,0 +1,75 @@
+"""`moorage status` and `moorage why`: what the planner is doing, and its reasons."""
+
+import re
+import time
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from moorage import config
+from moorage.cli.output import ConfigOption, JsonFlag, print_json, print_table
+from moorage.errors import BadInputError
+from moorage.protocol.questions import AskStatus, AskWhy, Event, Status, Why, ask
+from moorage.units import format_clock, format_time, printable
+
+
+def status(config_path: ConfigOption = None, as_json: JsonFlag = False) -> None:
+    """Show urgent jobs, hand-overs and checkpointing jobs. Exits 1 if something is unhealthy."""
+    answer = ask(config.load(config_path), AskStatus(), Status)
+    if as_json:
+        print_json(answer)
+    else:
+        _print_status(answer)
+    if answer.problems:
+        raise typer.Exit(1)
+
+
+def why(
+    job: Annotated[str, typer.Argument(help="A job's id, or an array element's, as in 12_3.")],
+    config_path: ConfigOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say why a job was chosen as a victim, would be, or is late."""
+    if not (match := re.fullmatch(r"(\d{1,9}(?:_\d{1,9})?)(?:\+\d+)?", job, re.ASCII)):
+        raise BadInputError(f"{printable(job)}: not a job id; write 12 or 12_3")
+    answer = ask(config.load(config_path), AskWhy(match[1]), Why)
+    if as_json:
+        print_json(answer)
+        return
+    print(f"Job {answer.job}: {answer.summary}.")
+    _print_events(answer.events, named=False)
+
+
+def _print_status(answer: Status) -> None:
+    print(f"Preemption: {answer.mode}. Node daemons connected: {answer.nodes_connected}.")
+    for problem in answer.problems:
+        print(f"Problem: {problem}.")
+    if not answer.urgent:
+        print("No urgent job is waiting.")
+    for job in answer.urgent:
+        due = f", due {format_clock(job.deadline)}" if job.deadline else ""
+        print(f"\nUrgent job {job.id} ({printable(job.user)}{due}) is {job.state}: {job.summary}.")
+        for victim in job.victims:
+            print(f"  victim {victim.id} ({victim.action}): {victim.state}")
+    if answer.checkpointing:
+        rows = [
+            (
+                *(job.id, printable(job.user), job.nodes, job.asked_by),
+                format_time(job.unsaved_seconds),
+                "not measured" if job.save_seconds is None else format_time(job.save_seconds),
+            )
+            for job in answer.checkpointing
+        ]
+        headers = ("job", "user", "nodes", "asked by", "unsaved work", "time to save")
+        print_table("\nJobs that can save", headers, rows)
+    if answer.events:
+        print("\nLately")
+        _print_events(answer.events, named=True)
+
+
+def _print_events(events: Sequence[Event], named: bool) -> None:
+    for event in events:
+        day = time.strftime("%b %d", time.localtime(event.time))
+        job = f"job {event.job}: " if named else ""
+        print(f"  {day} {format_clock(event.time)}  {job}{event.text}")

@@ -1,0 +1,178 @@
+"""Reads moorage.toml. docs/configuration.md lists every key."""
+
+import os
+import pwd
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from moorage.errors import BadInputError
+from moorage.policies.pricing import SaveTerms
+from moorage.policies.rights import ANY, UrgentRule, VictimRule
+from moorage.units import parse_size_bytes, parse_time_s, printable
+
+PATH_VARIABLE = "MOORAGE_CONFIG"
+_DEFAULT_PATH = "/etc/moorage/moorage.toml"
+
+Mode = Literal["off", "observe", "enforce"]
+Names = tuple[str, ...]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Time(float):
+    """Seconds, written in the file as `90s` or `5m`."""
+
+
+class Size(int):
+    """Bytes, written in the file as `8G`."""
+
+
+class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Cluster(_Section, frozen=True):
+    slurm_user: str = "slurm"
+    slurmd_user: str = "root"
+    munge_socket: str | None = None
+
+
+class Planner(_Section, frozen=True):
+    host: str = "localhost"
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 6830
+    state_dir: str = "/var/lib/moorage"
+    poll: Time = Time(10)
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.poll <= 30:
+            raise ValueError("poll must be from 1s to 30s, or a short job's time limit is missed")
+
+
+class Node(_Section, frozen=True):
+    run_dir: str = "/run/moorage"
+    pool: Size = Size(4 << 30)
+    pool_per_user: Size = Size(16 << 30)
+
+
+class Preemption(_Section, frozen=True):
+    mode: Mode = "observe"
+    lease: Time = Time(45)
+    launch_time: Time = Time(10)
+
+    def __post_init__(self) -> None:
+        # The exit guard may hold a step for a lease, and Slurm drains a node whose step outlasts
+        # a kill by UnkillableStepTimeout, which is 60 s by default.
+        if not 5 <= self.lease <= 60:
+            raise ValueError("lease must be from 5s to 60s")
+
+
+class Urgent(_Section, frozen=True):
+    max_nodes: Annotated[int, msgspec.Meta(ge=1)]
+    users: Names | None = None
+    accounts: Names | None = None
+    qos: Names | None = None
+    partitions: Names = (ANY,)
+    min_deadline: Time = Time(0)
+
+    def __post_init__(self) -> None:
+        if self.users is None and self.accounts is None and self.qos is None:
+            raise ValueError('name users, accounts or qos; users = ["*"] means everyone')
+
+    def rule(self) -> UrgentRule:
+        users, accounts, qos = (
+            (ANY,) if names is None else names for names in (self.users, self.accounts, self.qos)
+        )
+        return UrgentRule(self.max_nodes, users, accounts, qos, self.partitions, self.min_deadline)
+
+
+class Victims(_Section, frozen=True):
+    partitions: Names = ()
+    qos: Names = (ANY,)
+    min_run_time: Time = Time(300)
+    max_evictions: Count = 3
+    may_cancel: bool = False
+
+    def rule(self) -> VictimRule:
+        return VictimRule(
+            self.partitions, self.qos, self.min_run_time, self.max_evictions, self.may_cancel
+        )
+
+
+class Saves(_Section, frozen=True):
+    margin: Annotated[float, msgspec.Meta(ge=1, le=100)] = 1.5
+    default_time: Time = Time(60)
+    max_time: Time = Time(600)
+
+    def terms(self) -> SaveTerms:
+        return SaveTerms(self.margin, self.default_time, self.max_time)
+
+
+class TimeLimit(_Section, frozen=True):
+    mode: Mode = "enforce"
+    lead: Time = Time(60)
+    max_continue: Count = 10
+
+
+class Config(_Section, frozen=True):
+    cluster: Cluster = Cluster()
+    planner: Planner = Planner()
+    node: Node = Node()
+    preemption: Preemption = Preemption()
+    urgent: tuple[Urgent, ...] = ()
+    victims: Victims = Victims()
+    saves: Saves = Saves()
+    time_limit: TimeLimit = TimeLimit()
+
+
+def load(path: Path | None = None) -> Config:
+    path = path or Path(os.environ.get(PATH_VARIABLE) or _DEFAULT_PATH)
+    return from_table(read_table(path), str(path))
+
+
+def read_table(path: Path) -> dict[str, object]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise BadInputError(
+            f"{path}: no such file; name the site's moorage.toml with --config or {PATH_VARIABLE}"
+        ) from None
+    except OSError as error:
+        raise BadInputError(f"{path}: {error.strerror}") from None
+    except UnicodeError:
+        raise BadInputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise BadInputError(f"{path}: {error}") from None
+
+
+def from_table(table: dict[str, object], source: str) -> Config:
+    try:
+        return msgspec.convert(table, Config, dec_hook=_read_unit)
+    except msgspec.ValidationError as error:
+        fault, _, key = str(error).partition(" - at `$.")
+        fault = re.sub(r"^Object (contains|missing)( required)?", r"\1", fault)
+        fault = fault.replace("field", "key").replace("Invalid enum value", _NOT_A_MODE)
+        where = f"{source}: {key.rstrip('`')}" if key else source
+        raise BadInputError(f"{where}: {printable(fault)}") from None
+
+
+_NOT_A_MODE = "must be off, observe or enforce, not"
+
+
+def _read_unit(kind: type, value: object) -> Time | Size:
+    if kind is Size:
+        return Size(parse_size_bytes(str(value)))
+    if not isinstance(value, str) and value != 0:
+        raise ValueError(f'{value}: give a unit, as in "90s" or "5m"')
+    return Time(parse_time_s(str(value)))
+
+
+def uid_of(user: str) -> int:
+    if user.isdecimal():
+        return int(user)
+    try:
+        return pwd.getpwnam(user).pw_uid
+    except KeyError:
+        raise BadInputError(f"[cluster]: there is no user {printable(user)}") from None

@@ -1,0 +1,123 @@
+"""What the planner and the node daemons say to each other.
+
+Reports and orders each carry a whole state, never a change, so either end can restart at any
+moment. Their times are on the sender's clock, and `sent_at` lets the receiver convert them.
+"""
+
+import asyncio
+from typing import Annotated, Literal
+
+import msgspec
+
+from moorage.config import Config, uid_of
+from moorage.protocol.job import Reason, Refused, Seconds, Welcome
+from moorage.protocol.link import HANDSHAKE_S, MAX_HELLO_BYTES, Link
+from moorage.protocol.munge import Munge
+from moorage.protocol.packets import ProtocolError
+
+VERSION = 1
+
+# How a job is asked to save.
+Ask = Literal["library", "signal", "command"]
+# pending: asked, no answer yet. stopped: saved, and doing no more work. declared: the program
+# says that it has saved, and may be working on. failed: it ended unsaved. finished: its work is
+# done, and it will end by itself.
+Answer = Literal["pending", "stopped", "declared", "failed", "finished"]
+
+JobId = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,10}(_[0-9]{1,10})?\Z")]
+
+
+class Hello(msgspec.Struct, tag="hello", frozen=True):
+    version: int
+    # None for a person's command.
+    node: str | None = None
+
+
+class JobReport(msgspec.Struct, frozen=True):
+    """One attempt of one job on one node."""
+
+    raw_id: int
+    restarts: int
+    ask: Ask | None = None
+    signal: str = ""
+    durable_at: Seconds | None = None
+    save_s: Seconds | None = None
+    notice: int | None = None
+    # None where nothing on this node was asked.
+    answer: Answer | None = None
+
+
+class Report(msgspec.Struct, tag="report", frozen=True):
+    sent_at: float
+    # The serial of the last orders that were carried out.
+    obeyed: int
+    jobs: tuple[JobReport, ...]
+
+
+class Mark(msgspec.Struct, frozen=True):
+    """This attempt of this job is a victim, or is near its time limit."""
+
+    job: JobId
+    raw_id: int
+    restarts: int
+    notice: int
+    reason: Reason
+    # None for a victim that is not asked to save.
+    ask: Ask | None
+    signal: str
+    deadline: float
+    expires_at: float
+    wait: bool
+    # What the exit guard does when its wait runs out.
+    fallback: Literal["requeue", "cancel"]
+    text: str
+    # Whether the job has reported finishing, on any node.
+    finished: bool = False
+    farewell: str = ""
+    evicted: bool = False
+
+
+class Orders(msgspec.Struct, tag="orders", frozen=True):
+    """Any mark that is not listed is withdrawn."""
+
+    sent_at: float
+    serial: int
+    marks: tuple[Mark, ...]
+
+
+class Recall(msgspec.Struct, tag="recall", frozen=True):
+    """This attempt is starting: is its log owed a note on how the last one ended?"""
+
+    raw_id: int
+    restarts: int
+
+
+class Note(msgspec.Struct, tag="note", frozen=True):
+    raw_id: int
+    restarts: int
+    text: str
+
+
+HELLO = msgspec.json.Decoder(Hello)
+FROM_NODE: msgspec.json.Decoder[Report | Recall] = msgspec.json.Decoder(Report | Recall)
+TO_NODE: msgspec.json.Decoder[Orders | Note] = msgspec.json.Decoder(Orders | Note)
+_ADMISSION: msgspec.json.Decoder[Welcome | Refused] = msgspec.json.Decoder(Welcome | Refused)
+
+
+async def dial(config: Config, node: str | None) -> Link:
+    """A link whose other end has proved to be SlurmUser."""
+    munge, planner_uid = Munge(config.cluster.munge_socket), uid_of(config.cluster.slurm_user)
+    async with asyncio.timeout(HANDSHAKE_S):
+        link = Link(*await asyncio.open_connection(config.planner.host, config.planner.port), munge)
+        try:
+            await link.greet()
+            await link.send(Hello(VERSION, node))
+            admission = await link.receive(_ADMISSION, MAX_HELLO_BYTES)
+            if link.uid != planner_uid:
+                raise ProtocolError(f"the planner runs as uid {link.uid}, not as SlurmUser")
+            if isinstance(admission, Refused):
+                raise ProtocolError(f"the planner refused: {admission.reason}")
+        except BaseException:
+            link.close()
+            raise
+    return link

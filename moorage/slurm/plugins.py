@@ -1,0 +1,68 @@
+"""Makes the files that Slurm loads: the SPANK plugin, the Lua module and its table."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from moorage.config import Config
+from moorage.errors import MoorageError
+
+_SOURCES = Path(__file__).parent.parent / "slurm_plugins"
+
+
+def compile_library(sources: Sequence[Path], output: Path) -> None:
+    compiler = os.environ.get("CC", "cc")
+    if not shutil.which(compiler):
+        raise MoorageError(f"no C compiler ({compiler}); on Debian: apt-get install gcc libc6-dev")
+    argv = [compiler, "-shared", "-fPIC", "-O1", "-o", str(output), *map(str, sources)]
+    done = subprocess.run(argv, capture_output=True, text=True, check=False)
+    if "slurm/spank.h" in done.stderr and done.returncode != 0:
+        raise MoorageError("Slurm's headers are missing; on Debian: apt-get install libslurm-dev")
+    if done.returncode != 0:
+        raise MoorageError(f"cannot build {output.name}:\n{done.stderr}")
+
+
+def build_spank_plugin(output: Path) -> None:
+    """A plugin serves one release of Slurm, so it is built against the headers at hand."""
+    compile_library(sorted((_SOURCES / "spank").glob("*.c")), output)
+
+
+def plugstack_line(plugin: Path, config: Config) -> str:
+    # A `required` plugin that fails to load would stop slurmd and sbatch for everyone.
+    return (
+        f"optional {plugin} run_dir={config.node.run_dir} "
+        f"planner_host={config.planner.host} planner_port={config.planner.port}"
+    )
+
+
+def write_submit_module(folder: Path, config: Config) -> str:
+    """Write the module and its table, and return the line that ends the site's job_submit.lua."""
+    module = folder / "moorage_submit.lua"
+    shutil.copyfile(_SOURCES / "job_submit.lua", module)
+    table = {
+        "version": 1,
+        "preemption": config.preemption.mode,
+        "time_limit": config.time_limit.mode,
+        "max_continue": config.time_limit.max_continue,
+        "urgent": [asdict(urgent.rule()) for urgent in config.urgent],
+    }
+    (folder / "moorage_policy.lua").write_text(
+        f"-- Generated from moorage.toml.\nreturn {_lua(table)}\n"
+    )
+    return f"pcall(dofile, {_lua(str(module))})"
+
+
+def _lua(value: object) -> str:
+    if isinstance(value, str):
+        plain = (
+            chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03}" for b in value.encode()
+        )
+        return f'"{"".join(plain)}"'
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key} = {_lua(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, Sequence):
+        return "{" + ", ".join(map(_lua, value)) + "}"
+    return str(value)

@@ -1,0 +1,59 @@
+"""Reads the small notations in Slurm's output."""
+
+import re
+from collections import Counter
+from functools import lru_cache
+
+from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
+
+from moorage.errors import BadInputError
+from moorage.units import parse_size_bytes, parse_time_s
+
+
+@lru_cache(maxsize=16384)
+def node_names(hostlist: str) -> tuple[str, ...]:
+    if "[" not in hostlist:
+        return tuple(name for name in hostlist.split(",") if name)
+    return tuple(NodeSet(hostlist, resolver=RESOLVER_NOGROUP))
+
+
+def hostlist(names: tuple[str, ...]) -> str:
+    """`n[1-4]`, for people."""
+    return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
+
+
+def instant(text: str) -> float | None:
+    return float(text) if text.isdecimal() else None
+
+
+def limit_s(text: str) -> float | None:
+    """None for UNLIMITED and the like."""
+    try:
+        return parse_time_s(text)
+    except BadInputError:
+        return None
+
+
+def megabytes(text: str) -> int:
+    if not text or text.isdecimal():
+        return int(text or 0)
+    return parse_size_bytes(text) >> 20
+
+
+def counts(text: str) -> Counter[str]:
+    """Generic resources or licences, as in `gres:gpu:a100:2(S:0),shard:8`."""
+    found: Counter[str] = Counter()
+    for item in filter(None, re.split("[,;]", re.sub(r"\(.*?\)", "", text))):
+        words = [w for w in re.split("[:=*]", re.sub("^gres[:/]", "", item)) if w]
+        count = 1
+        if len(words) > 1 and re.fullmatch(r"\d+[KMGT]?", words[-1]):
+            count = parse_size_bytes(words.pop())
+        found[words[0]] += count
+        if len(words) > 1 and words[1] != "no_consume":
+            found[":".join(words[:2])] += count
+    return found
+
+
+def pairs(line: str) -> dict[str, str]:
+    """The `Key=value` words of one line of `scontrol --oneliner`."""
+    return dict(re.findall(r"(\w+)=(\S*)", line.replace("(null)", "")))

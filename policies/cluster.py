@@ -1,0 +1,112 @@
+"""The cluster as policies see it: frozen values, with times as Unix times."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Request:
+    """What job_submit recorded of a job's flags."""
+
+    urgent_s: int | None = None
+    continuations: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job, an array element, or a heterogeneous job as a whole."""
+
+    # What Slurm's commands take for this job alone: `12`, `12_3`, or the leader's id.
+    id: str
+    restarts: int = 0
+    name: str = ""
+    user: str = ""
+    uid: int = 0
+    account: str = ""
+    qos: str = ""
+    partitions: tuple[str, ...] = ()
+    state: str = "RUNNING"
+    reason: str = "None"
+    # The nodes under each raw job id; only a heterogeneous job has several ids.
+    parts: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    started_at: float | None = None
+    ends_at: float | None = None
+    eligible_at: float | None = None
+    time_limit_s: float | None = None
+    held: bool = False
+    dependency: str = ""
+    reservation: str = ""
+    batch: bool = True
+    requeueable: bool = True
+    request: Request = Request()
+
+    @property
+    def nodes(self) -> frozenset[str]:
+        return frozenset(node for nodes in self.parts.values() for node in nodes)
+
+
+@dataclass(frozen=True)
+class Resources:
+    cpus: int = 0
+    memory_mb: int = 0
+    disk_mb: int = 0
+    # Counted both by name (`gpu`) and by type (`gpu:a100`).
+    gres: Mapping[str, int] = field(default_factory=dict)
+
+    def covers(self, wanted: "Resources") -> bool:
+        return (
+            self.cpus >= wanted.cpus
+            and self.memory_mb >= wanted.memory_mb
+            and self.disk_mb >= wanted.disk_mb
+            and all(self.gres.get(name, 0) >= count for name, count in wanted.gres.items())
+        )
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    up: bool = True
+    features: frozenset[str] = frozenset()
+    total: Resources = Resources()
+    free: Resources = Resources()
+
+
+@dataclass(frozen=True)
+class Partition:
+    name: str
+    nodes: tuple[Node, ...]
+    up: bool = True
+    default: bool = False
+    exclusive: bool = False
+    max_time_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Reservation:
+    name: str
+    nodes: frozenset[str]
+    starts_at: float
+    ends_at: float
+
+
+@dataclass(frozen=True)
+class Machine:
+    partitions: Mapping[str, Partition]
+    reservations: tuple[Reservation, ...] = ()
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a pending job needs of the machine."""
+
+    nodes: int
+    partitions: tuple[str, ...]
+    # As in Slurm, a memory of zero asks for all of a node's.
+    per_node: Resources = Resources()
+    exclusive: bool = True
+    constraint: str = ""
+    required: frozenset[str] = frozenset()
+    excluded: frozenset[str] = frozenset()
+    contiguous: bool = False
+    time_limit_s: float | None = None
+    licenses: Mapping[str, int] = field(default_factory=dict)

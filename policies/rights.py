@@ -1,0 +1,81 @@
+"""Who may be urgent and who may be a victim. Each check gives its reason for a no, or None."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from moorage.policies.cluster import Job
+from moorage.units import format_time
+
+ANY = "*"
+
+
+@dataclass(frozen=True)
+class UrgentRule:
+    """A job must match every list. job_submit.lua applies the same rules at submit."""
+
+    max_nodes: int
+    users: tuple[str, ...] = (ANY,)
+    accounts: tuple[str, ...] = (ANY,)
+    qos: tuple[str, ...] = (ANY,)
+    partitions: tuple[str, ...] = (ANY,)
+    min_deadline_s: float = 0
+
+
+@dataclass(frozen=True)
+class VictimRule:
+    partitions: tuple[str, ...] = ()
+    qos: tuple[str, ...] = (ANY,)
+    min_run_s: float = 0
+    max_evictions: int = 3
+    may_cancel: bool = False
+
+
+def _allows(listed: Sequence[str], *names: str) -> bool:
+    return ANY in listed or all(name in listed for name in names)
+
+
+def why_not_urgent(
+    job: Job, nodes: int, nodes_held: int, rules: Sequence[UrgentRule]
+) -> str | None:
+    """`nodes_held` is what the user's other urgent jobs have, so splitting a job wins nothing."""
+    matching = [
+        rule
+        for rule in rules
+        if _allows(rule.users, job.user)
+        and _allows(rule.accounts, job.account)
+        and _allows(rule.qos, job.qos)
+        and _allows(rule.partitions, *job.partitions)
+    ]
+    if not matching:
+        return "no [[urgent]] rule of the site covers its user, account, QOS and partition"
+    in_time = [rule for rule in matching if (job.request.urgent_s or 0) >= rule.min_deadline_s]
+    if not in_time:
+        shortest_s = min(rule.min_deadline_s for rule in matching)
+        return f"the shortest deadline that the site allows it is {format_time(shortest_s)}"
+    most = max(rule.max_nodes for rule in in_time)
+    if nodes + nodes_held > most:
+        return (
+            f"it needs {nodes} nodes, its user's other urgent jobs hold {nodes_held}, "
+            f"and the site allows {most}"
+        )
+    return None
+
+
+def why_protected(job: Job, evictions: int, rule: VictimRule, now: float) -> str | None:
+    if job.request.urgent_s is not None:
+        return "it is urgent itself"
+    if job.state != "RUNNING" or job.started_at is None:
+        return f"it is {job.state.lower()}"
+    if not _allows(rule.partitions, *job.partitions):
+        return "its partition is not preemptible"
+    if not _allows(rule.qos, job.qos):
+        return "its QOS is not preemptible"
+    if job.reservation:
+        return "it runs in a reservation"
+    if not job.requeueable and not rule.may_cancel:
+        return "it cannot be requeued, and the site does not let such jobs be cancelled"
+    if max(0, now - job.started_at) < rule.min_run_s:
+        return f"it has run for less than {format_time(rule.min_run_s)}"
+    if evictions >= rule.max_evictions:
+        return f"it has reached the site's cap of {rule.max_evictions} evictions"
+    return None

@@ -1,0 +1,307 @@
+-- Checks Moorage's flags at submit, and records them where the user cannot edit them.
+--
+-- The last line of the site's job_submit.lua loads it:
+--     pcall(dofile, "/etc/moorage/moorage_submit.lua")
+-- That wraps the site's two functions, which run first. The site's rules come from
+-- moorage_policy.lua in this folder, read once: nothing here does I/O under the controller's locks.
+
+local OPTION = "^[A-Z_]*SLURM_SPANK_OPTION_moorage_([%w_]+)=(.*)$"
+local RECORD = "moorage/%d+:%S*"
+local RESERVATION_PREFIX = "moorage_"
+local UNIT_S = { d = 86400, h = 3600, m = 60, s = 1 }
+local MAX_URGENT_S = 365 * UNIT_S.d
+-- The signals that scancel knows by name and a program can catch.
+local SIGNALS = { HUP = 1, INT = 2, QUIT = 3, USR1 = 10, USR2 = 12, ALRM = 14, TERM = 15,
+                  URG = 23, XCPU = 24 }
+
+local function load_policy()
+    local folder = debug.getinfo(1, "S").source:match("^@(.*/)") or ""
+    local ok, loaded = pcall(dofile, folder .. "moorage_policy.lua")
+    if ok and type(loaded) == "table" and loaded.version == 1 then
+        return loaded
+    end
+    slurm.log_error("moorage: cannot use moorage_policy.lua: %s", tostring(loaded))
+    return nil
+end
+
+local policy = load_policy()
+
+local function refuse(flag, value, reason)
+    local shown = tostring(value):sub(1, 80):gsub("%c", "?")
+    error({ message = string.format("moorage: --%s=%s: %s", flag, shown, reason) })
+end
+
+-- The same rules as parse_time_s in moorage/units.py.
+local function parse_time_s(text)
+    text = text:lower():match("^%s*(.-)%s*$")
+    local seconds = 0
+    local rest = text:gsub("([%d.]+)([dhms])", function(count, unit)
+        if count:find("^%d+$") or count:find("^%d+%.%d+$") then
+            seconds = seconds + tonumber(count) * UNIT_S[unit]
+            return ""
+        end
+    end)
+    if text ~= "" and rest == "" then
+        return seconds
+    end
+    local days, clock = text:match("^(%d+)%-(.*)$")
+    local counts = {}
+    for count in ((clock or text) .. ":"):gmatch("([^:]*):") do
+        if not count:find("^%d+$") or #counts == 3 then
+            return nil
+        end
+        counts[#counts + 1] = tonumber(count)
+    end
+    local units = (days or #counts == 3) and { "h", "m", "s" } or { "m", "s" }
+    seconds = tonumber(days or 0) * UNIT_S.d
+    for index, count in ipairs(counts) do
+        seconds = seconds + count * UNIT_S[units[index]]
+    end
+    return seconds
+end
+
+local function flags_of(job)
+    local flags = {}
+    -- Indexed from 0.
+    for _, entry in pairs(job.spank_job_env or {}) do
+        local name, value = entry:match(OPTION)
+        if name then
+            flags[(name:gsub("_", "-"))] = value
+        end
+    end
+    return flags
+end
+
+-- Slurm marks an unset number with a value near the top of its type.
+local function given(number, unset)
+    return number ~= nil and number < unset and number or nil
+end
+
+local function filled(text)
+    return text ~= "" and text or nil
+end
+
+local function allows(listed, names)
+    local known = {}
+    for _, name in ipairs(listed) do
+        known[name] = true
+    end
+    for name in ((names or "") .. ","):gmatch("([^,]*),") do
+        if not known["*"] and not known[name] then
+            return false
+        end
+    end
+    return true
+end
+
+-- The same rules as policies/rights.py, by which the planner authorises again.
+local function authorise(text, urgent_s, job)
+    if not policy then
+        refuse("urgent", text, "the site's rules cannot be read; tell the administrators")
+    elseif policy.preemption == "off" then
+        refuse("urgent", text, "urgent jobs are switched off at this site")
+    end
+    local shortest_s, most
+    for _, rule in ipairs(policy.urgent) do
+        if allows(rule.users, job.user) and allows(rule.accounts, job.account)
+            and allows(rule.qos, job.qos) and allows(rule.partitions, job.partition) then
+            shortest_s = math.min(shortest_s or math.huge, rule.min_deadline_s)
+            if urgent_s >= rule.min_deadline_s then
+                most = math.max(most or 0, rule.max_nodes)
+            end
+        end
+    end
+    if not shortest_s then
+        refuse("urgent", text, string.format(
+            "user %s may not run urgent jobs with this account, QOS and partition; "
+            .. "ask the administrators", job.user or "?"))
+    elseif not most then
+        refuse("urgent", text, string.format(
+            "the shortest deadline that you may ask for is %ds", math.ceil(shortest_s)))
+    elseif (job.nodes or 1) > most then
+        refuse("urgent", text, string.format(
+            "%d nodes asked for; your urgent jobs may have at most %d", job.nodes, most))
+    end
+end
+
+local function default_partition(partitions)
+    for name, partition in pairs(partitions or {}) do
+        if partition.flag_default == 1 then
+            return name
+        end
+    end
+end
+
+local function check_urgent(text, job, partitions)
+    local urgent_s = parse_time_s(text)
+    if not urgent_s then
+        refuse("urgent", text, "not a time; write 90s, 5m or 1:30:00")
+    elseif urgent_s > MAX_URGENT_S then
+        refuse("urgent", text, "longer than a year")
+    elseif filled(job.array_inx) then
+        refuse("urgent", text, "a job array cannot be urgent; submit its elements as jobs")
+    elseif given(job.het_job_offset, slurm.NO_VAL) then
+        refuse("urgent", text, "a heterogeneous job cannot be urgent")
+    elseif filled(job.reservation) then
+        refuse("urgent", text, "a job in a reservation cannot be urgent; drop --reservation")
+    end
+    urgent_s = math.floor(urgent_s)
+    authorise(text, urgent_s, {
+        user = job.user_name,
+        account = job.account or job.default_account,
+        qos = job.qos or job.default_qos,
+        partition = job.partition or default_partition(partitions),
+        nodes = given(job.min_nodes, slurm.NO_VAL),
+    })
+    if policy.preemption == "observe" then
+        slurm.log_user("%s", "moorage: this site only observes --urgent; the job queues as usual")
+    end
+    return urgent_s
+end
+
+local function check_signal(text, job)
+    local name = text:upper():gsub("^B:", ""):gsub("^SIG", "")
+    local known = SIGNALS[name]
+    for _, number in pairs(SIGNALS) do
+        known = known or name == tostring(number)
+    end
+    if not known then
+        refuse("ckpt-signal", text, "not a signal to ask with; write USR1, USR2, TERM, INT, HUP, "
+            .. "QUIT, ALRM, URG or XCPU, after B: for the batch shell")
+    elseif text:upper():find("^B:") and not job.script then
+        refuse("ckpt-signal", text, "B: means the batch shell, and only sbatch has one")
+    end
+end
+
+local function check_directory(text)
+    if text == "" then
+        refuse("ckpt-dir", text, "name a folder")
+    elseif text:gsub("%%[jAa%%]", ""):find("%%") then
+        refuse("ckpt-dir", text, "only %j, %A, %a and %% expand")
+    end
+end
+
+local function check_continue(text, flags, job)
+    local most = policy and policy.max_continue or 0
+    if not text:find("^%d+$") then
+        refuse("ckpt-continue", text, "not a count; write a whole number, such as 3")
+    elseif not policy or policy.time_limit ~= "enforce" then
+        refuse("ckpt-continue", text, "continuing past the time limit is off at this site")
+    elseif tonumber(text) > most then
+        refuse("ckpt-continue", text, string.format("this site allows at most %d", most))
+    elseif not (flags["ckpt-dir"] or flags["ckpt-signal"] or flags["ckpt-command"]) then
+        refuse("ckpt-continue", text,
+            "say how the job saves, with --ckpt-dir, --ckpt-signal or --ckpt-command")
+    elseif not job.script or job.requeue == 0 then
+        refuse("ckpt-continue", text, "only an sbatch job without --no-requeue can be requeued")
+    end
+    return tonumber(text)
+end
+
+local function check_checkpoint_flags(flags, job)
+    local directory, signal, command = flags["ckpt-dir"], flags["ckpt-signal"], flags["ckpt-command"]
+    if directory then
+        check_directory(directory)
+    end
+    if signal then
+        check_signal(signal, job)
+    end
+    if command and not command:find("%S") then
+        refuse("ckpt-command", command, "name a command")
+    elseif command and signal then
+        refuse("ckpt-command", command, "give either this or --ckpt-signal")
+    end
+    -- A job that checkpoints wants to come back, also where JobRequeue=0.
+    if (directory or signal or command) and job.script and not given(job.requeue, slurm.NO_VAL16) then
+        job.requeue = 1
+    end
+end
+
+-- A hand-over's reservation is made out to a user, and is meant for one job of theirs.
+local function check_reservation(names, job_id)
+    local own = job_id and string.format("%s%d", RESERVATION_PREFIX, job_id)
+    if names and names ~= own and ("," .. names):find("," .. RESERVATION_PREFIX, 1, true) then
+        refuse("reservation", names, "that reservation is for one urgent job")
+    end
+end
+
+local function set_record(job, record)
+    local comment = job.admin_comment or ""
+    if record or comment:find(RECORD) then
+        -- The site's script may have copied users' text here, so no earlier record stands.
+        local site = comment:gsub("moorage/", "moorage-")
+        job.admin_comment = (site ~= "" and record) and (site .. " " .. record) or record or site
+    end
+end
+
+local function submit(job, partitions)
+    check_reservation(job.reservation)
+    local flags, entries = flags_of(job), {}
+    if flags.urgent then
+        entries[1] = string.format("urgent=%d", check_urgent(flags.urgent, job, partitions))
+    end
+    check_checkpoint_flags(flags, job)
+    if flags["ckpt-continue"] then
+        local count = check_continue(flags["ckpt-continue"], flags, job)
+        entries[#entries + 1] = string.format("continue=%d", count)
+    end
+    set_record(job, entries[1] and "moorage/1:" .. table.concat(entries, ","))
+end
+
+local function modify(change, job)
+    check_reservation(change.reservation, job.job_id)
+    local record = (job.admin_comment or ""):match(RECORD)
+    if not record then
+        return
+    end
+    -- Only an administrator gets here with a comment; one that has no record keeps the job's.
+    if change.admin_comment and not change.admin_comment:find(RECORD) then
+        set_record(change, record)
+    end
+    local urgent_s = tonumber(record:match("urgent=(%d+)") or "")
+    local nodes = given(change.min_nodes, slurm.NO_VAL)
+    if urgent_s and (nodes or change.account or change.qos or change.partition) then
+        authorise(urgent_s .. "s", urgent_s, {
+            user = job.user_name,
+            account = change.account or job.account,
+            qos = change.qos or job.qos,
+            partition = change.partition or job.partition,
+            nodes = nodes or job.min_nodes,
+        })
+    end
+end
+
+-- A fault of ours must not refuse jobs that have none of our flags.
+local function verdict(tell, flagged, ok, fault)
+    if ok then
+        return slurm.SUCCESS
+    elseif type(fault) == "table" then
+        tell("%s", fault.message)
+        return slurm.ESLURM_ACCESS_DENIED
+    end
+    slurm.log_error("moorage: %s", tostring(fault))
+    if flagged then
+        tell("%s", "moorage: the submit check failed; tell the administrators")
+        return slurm.ERROR
+    end
+    return slurm.SUCCESS
+end
+
+local site_submit, site_modify = slurm_job_submit, slurm_job_modify
+
+function slurm_job_submit(job, partitions, uid)
+    local status = site_submit and site_submit(job, partitions, uid) or slurm.SUCCESS
+    if status ~= slurm.SUCCESS then
+        return status
+    end
+    return verdict(slurm.log_user, next(flags_of(job)), pcall(submit, job, partitions))
+end
+
+function slurm_job_modify(change, job, partitions, uid)
+    local status = site_modify and site_modify(change, job, partitions, uid) or slurm.SUCCESS
+    if status ~= slurm.SUCCESS then
+        return status
+    end
+    -- Slurm 22.05 passes no text to the user from here; it puts it in its own log.
+    return verdict(slurm.log_user, false, pcall(modify, change, job))
+end

@@ -1,0 +1,50 @@
+/* Talks to the node daemon, as moorage/protocol/job.py lays down, and never waits long for it. */
+#include "moorage.h"
+
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+/* The most that a hung daemon can delay a step's start. */
+#define ANSWER_MS 1500
+
+/* A connection on which Hello has been sent, or -1. */
+int greet_daemon(const struct step *step, const char *role)
+{
+	struct sockaddr_un address = {.sun_family = AF_UNIX};
+	int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+	char hello[80];
+	int size = snprintf(hello, sizeof(hello),
+			    "{\"type\":\"hello\",\"version\":1,\"role\":\"%s\"}", role);
+
+	if (fd < 0)
+		return -1;
+	memcpy(address.sun_path, step->socket, sizeof(address.sun_path));
+	if (connect(fd, (struct sockaddr *)&address, sizeof(address)) ||
+	    send(fd, hello, size, MSG_NOSIGNAL) != size) {
+		close(fd);
+		return -1;
+	}
+	return fd;
+}
+
+/* Has the daemon read the step's record, and prints the note that it may leave for the log. */
+void announce_step(const struct step *step)
+{
+	struct pollfd answer = {.fd = greet_daemon(step, "plugin"), .events = POLLIN};
+	char path[PATH_MAX], note[1024];
+	FILE *file;
+
+	if (answer.fd < 0)
+		return;
+	poll(&answer, 1, ANSWER_MS);
+	close(answer.fd);
+	if (!step->batch || !path_in_folder(step, "note", path) || !(file = fopen(path, "re")))
+		return;
+	if (fgets(note, sizeof(note), file))
+		slurm_spank_log("%s", note);
+	fclose(file);
+}

@@ -1,0 +1,81 @@
+/*
+ * Slurm's entry points; they only route. Each returns success whatever happened, because a
+ * failure in slurmstepd fails the job or drains the node.
+ */
+#include "moorage.h"
+
+SPANK_PLUGIN(moorage, 1)
+
+#define HOOK(name) int slurm_spank_##name(spank_t spank, int count, char **arguments)
+#define ARGUMENT(name) plugin_argument(count, arguments, name)
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+static struct step step;
+static bool located;
+
+static bool submitting(void)
+{
+	return spank_context() == S_CTX_ALLOCATOR || spank_context() == S_CTX_LOCAL;
+}
+
+HOOK(init)
+{
+	if (submitting())
+		forget_outer_job();
+	register_flags(spank);
+	return ESPANK_SUCCESS;
+}
+
+HOOK(init_post_opt)
+{
+	if (submitting()) {
+		if (checkpoints())
+			append_to_log();
+		if (flags[URGENT])
+			nudge_planner(ARGUMENT("planner_host"), ARGUMENT("planner_port"));
+	} else if (spank_remote(spank) == 1) {
+		located = locate_step(spank, ARGUMENT("run_dir"), &step);
+		/* A restarted job may have been a victim, and then its log is owed the reason. */
+		if (located && (checkpoints() || (step.batch && step.restarts > 0)))
+			record_step(spank, &step);
+	}
+	return ESPANK_SUCCESS;
+}
+
+HOOK(user_init)
+{
+	if (checkpoints()) {
+		export_environment(spank, &step);
+		claim_command(spank, &step);
+	}
+	return ESPANK_SUCCESS;
+}
+
+HOOK(task_init)
+{
+	start_command_runner(spank, &step);
+	return ESPANK_SUCCESS;
+}
+
+HOOK(task_post_fork)
+{
+	if (step.recorded)
+		record_task(spank, &step);
+	return ESPANK_SUCCESS;
+}
+
+HOOK(task_exit)
+{
+	if (step.recorded)
+		record_exit(spank);
+	if (located && (step.recorded || step.batch))
+		guard_exit(&step);
+	return ESPANK_SUCCESS;
+}
+
+HOOK(exit)
+{
+	if (step.recorded)
+		remove_record(&step);
+	return ESPANK_SUCCESS;
+}

@@ -1,0 +1,55 @@
+/* Registers the flags. job_submit.lua judges their values, since a client can skip this code. */
+#include "moorage.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+char *flags[FLAG_COUNT];
+
+static int remember(int flag, const char *value, int remote)
+{
+	(void)remote;
+	free(flags[flag]);
+	flags[flag] = strdup(value ? value : "");
+	return flags[flag] ? 0 : -1;
+}
+
+static struct spank_option options[FLAG_COUNT] = {
+	{"urgent", "TIME",
+	 "Start within TIME (90s, 5m, 1:30:00) of becoming eligible, preempting if need be.",
+	 1, URGENT, remember},
+	{"ckpt-dir", "DIR",
+	 "The job checkpoints in DIR (%j, %A and %a expand), and is told before preemption "
+	 "or its time limit.",
+	 1, CKPT_DIR, remember},
+	{"ckpt-signal", "[B:]SIG",
+	 "Ask the job to save by signalling its steps, or with B: its batch shell.",
+	 1, CKPT_SIGNAL, remember},
+	{"ckpt-command", "CMD",
+	 "Ask the job to save by running CMD in it; exit status 0 means saved.",
+	 1, CKPT_COMMAND, remember},
+	{"ckpt-continue", "N", "At the time limit, save and requeue, up to N times.",
+	 1, CKPT_CONTINUE, remember},
+};
+
+void register_flags(spank_t spank)
+{
+	for (int flag = 0; flag < FLAG_COUNT; flag++)
+		spank_option_register(spank, &options[flag]);
+}
+
+bool checkpoints(void)
+{
+	return flags[CKPT_DIR] || flags[CKPT_SIGNAL] || flags[CKPT_COMMAND];
+}
+
+/* The value of `name=value` on the plugin's line in plugstack.conf. */
+const char *plugin_argument(int count, char **arguments, const char *name)
+{
+	size_t length = strlen(name);
+
+	for (int i = 0; i < count; i++)
+		if (!strncmp(arguments[i], name, length) && arguments[i][length] == '=')
+			return arguments[i] + length + 1;
+	return NULL;
+}

@@ -1,0 +1,66 @@
+/* What the parts of the SPANK plugin share. docs/architecture.md describes the job folder. */
+#ifndef MOORAGE_H
+#define MOORAGE_H
+
+#define _GNU_SOURCE
+#include <limits.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#include <slurm/slurm.h>
+#include <slurm/spank.h>
+
+/* Other plugins share the process, so only Slurm's entry points are exported. */
+#pragma GCC visibility push(hidden)
+
+enum flag { URGENT, CKPT_DIR, CKPT_SIGNAL, CKPT_COMMAND, CKPT_CONTINUE, FLAG_COUNT };
+
+/* NULL where the flag was not given. */
+extern char *flags[FLAG_COUNT];
+
+/* The step that this slurmstepd runs. */
+struct step {
+	uint32_t job, id, restarts;
+	bool batch;
+	bool recorded;
+	char socket[108];
+	char folder[PATH_MAX];
+};
+
+/* flags.c */
+void register_flags(spank_t spank);
+bool checkpoints(void);
+const char *plugin_argument(int count, char **arguments, const char *name);
+
+/* submit.c */
+void forget_outer_job(void);
+void append_to_log(void);
+void nudge_planner(const char *host, const char *port);
+
+/* record.c */
+bool locate_step(spank_t spank, const char *run_dir, struct step *step);
+bool path_in_folder(const struct step *step, const char *name, char path[PATH_MAX]);
+void record_step(spank_t spank, struct step *step);
+void record_task(spank_t spank, const struct step *step);
+void record_exit(spank_t spank);
+void remove_record(const struct step *step);
+
+/* environment.c */
+void export_environment(spank_t spank, const struct step *step);
+bool inherited(spank_t spank, const char *variable, const char *value);
+
+/* daemon.c */
+int greet_daemon(const struct step *step, const char *role);
+void announce_step(const struct step *step);
+
+/* guard.c */
+void guard_exit(const struct step *step);
+
+/* command.c */
+void claim_command(spank_t spank, const struct step *step);
+void start_command_runner(spank_t spank, const struct step *step);
+
+#pragma GCC visibility pop
+#endif
