@@ -92,6 +92,15 @@ def test_flusher_killed_at_each_change_it_makes_to_the_disk(folder, new_daemon, 
     assert outcomes.count(True) >= 5
 
 
+def test_restore_commits_a_draft_that_was_written_when_its_node_died(folder, start, new_daemon):
+    daemon = new_daemon(trap=("stop", "rename:/000001"))
+    start(SAVE_AND_DIE, folder, env={"MOORAGE_SOCKET": daemon.path}).finish(-signal.SIGKILL)
+    wait_until_stopped(daemon)
+    daemon.end_flusher()
+    assert not checkpoints(folder)
+    assert restored_step(folder) == 2
+
+
 def test_save_is_committed_though_the_job_is_killed_and_never_calls_again(folder, start):
     save(folder, 1, filled(1))
     start(SAVE_AND_DIE, folder).finish(-signal.SIGKILL)

@@ -53,6 +53,18 @@ def test_notice_on_one_node_stops_all_ranks_at_one_step(folder, start, new_daemo
     assert told.heard[-1] == untold.heard[-1] == Finished()
 
 
+def test_rank_that_waits_in_tick_for_a_slower_one_does_not_spin(folder, start):
+    source = """
+        with moorage.Checkpointer(folder, comm=comm) as ckpt:
+            ckpt.restore({})
+            time.sleep(0.6 * rank)
+            began_s = time.process_time()
+            ckpt.tick(1, {})
+            tell("used", time.process_time() - began_s)
+    """
+    assert max(map(float, start(source, folder, ranks=2).finish().told("used"))) < 0.12
+
+
 def test_time_limit_notice_that_reaches_nodes_at_different_steps_saves_once(
     folder, start, new_daemon
 ):
