@@ -29,7 +29,6 @@ Attempt = tuple[int, int]
 class _Header(msgspec.Struct, tag="step"):
     uid: int
     pid: int
-    checkpoints: bool
     signal: str
 
 
@@ -51,7 +50,6 @@ class Step:
     uid: int
     # slurmstepd's pid.
     pid: int
-    checkpoints: bool
     signal: str
     # Each task's pid, and its wait status once slurmstepd has reaped it.
     tasks: dict[int, int | None] = field(default_factory=dict)
@@ -98,9 +96,6 @@ class JobFolder:
         notice = {"reason": reason, "deadline": int(deadline)}
         self._write("notice.json", msgspec.json.encode(notice).decode() + "\n", mode=0o644)
 
-    def write_note(self, text: str) -> None:
-        self._write("note", printable(text, _MAX_LINE))
-
     def remove(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)
 
@@ -140,7 +135,7 @@ def _read_step(path: Path) -> Step | None:
         return None
     if not isinstance(header, _Header):
         return None
-    step = Step(int(path.suffix[1:]), header.uid, header.pid, header.checkpoints, header.signal)
+    step = Step(int(path.suffix[1:]), header.uid, header.pid, header.signal)
     for line in lines:
         step.tasks[line.pid] = line.status if isinstance(line, _Exit) else None
     return step

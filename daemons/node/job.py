@@ -116,7 +116,7 @@ class LocalJob:
                 client.send(Withdrawn())
 
     def report(self) -> JobReport | None:
-        if not self._asking and not any(step.checkpoints for step in self.steps.values()):
+        if not self._asking and not self.steps:
             return None
         ask, signal_name = self._how_to_ask()
         libraries = [client.progress for client in self._clients if client.is_library]

@@ -11,7 +11,6 @@ from pathlib import Path
 import msgspec
 
 from moorage.daemons.node.flushers import Flushers
-from moorage.daemons.node.folder import BATCH_STEP, Step
 from moorage.daemons.node.job import Client, LocalJob
 from moorage.daemons.node.jobs import Jobs
 from moorage.daemons.node.uplink import Uplink
@@ -77,7 +76,7 @@ class Server:
         if not isinstance(hello, wire.Hello) or hello.version < 1:
             raise ProtocolError("a connection must open with a hello")
         found = self._jobs.identify(peer)
-        if found is None or not (found[1].checkpoints or peer.pid == found[1].pid):
+        if found is None:
             raise MoorageError("the caller is not in a job of its own that has a --ckpt flag")
         job, step = found
         # A newer library learns here which version to speak.
@@ -86,20 +85,12 @@ class Server:
             with self._flushers.connect(job.attempt, peer) as flusher:
                 packets.send(sock, welcome, [flusher.fileno()])
         elif hello.role == "plugin":
-            await self._step_started(job, step, peer)
+            self._uplink.changed()
             packets.send(sock, welcome)
         else:
             packets.send(sock, welcome)
             client = Client(step.id, hello.role == "notices", lambda message: _send(sock, message))
             await self._follow(sock, job, client)
-
-    async def _step_started(self, job: LocalJob, step: Step, peer: Peer) -> None:
-        if peer.pid != step.pid:
-            raise ProtocolError("only slurmstepd announces steps")
-        self._uplink.changed()
-        restarted = step.id == BATCH_STEP and job.attempt[1] > 0
-        if restarted and (note := await self._uplink.recall(job.attempt)):
-            job.folder.write_note(note)
 
     async def _follow(self, sock: socket.socket, job: LocalJob, client: Client) -> None:
         job.join(client, time.time())

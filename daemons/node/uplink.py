@@ -9,7 +9,6 @@ import time
 import msgspec
 
 from moorage.config import Config
-from moorage.daemons.node.folder import Attempt
 from moorage.daemons.node.jobs import Jobs
 from moorage.protocol import cluster
 from moorage.protocol.link import LINK_ERRORS, Link
@@ -21,18 +20,14 @@ _MAX_REDIAL_S = 2
 # Under a notice every moment counts; otherwise a job that saves often must not flood the planner.
 _URGENT_GAP_S = 0.005
 _CALM_GAP_S = 0.5
-# Shorter than the plugin's own patience.
-_RECALL_S = 1
 
 
 class Uplink:
     def __init__(self, config: Config, node: str, jobs: Jobs) -> None:
         self._config, self._node, self._jobs = config, node, jobs
-        self._link: Link | None = None
         self._changed = asyncio.Event()
         self._ordered = asyncio.Event()
         self._obeyed = 0
-        self._recalls: dict[Attempt, asyncio.Future[str]] = {}
 
     def changed(self) -> None:
         self._changed.set()
@@ -43,37 +38,20 @@ class Uplink:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._ordered.wait(), timeout_s)
 
-    async def recall(self, attempt: Attempt) -> str:
-        if self._link is None:
-            return ""
-        note = self._recalls[attempt] = asyncio.Future[str]()
-        try:
-            async with asyncio.timeout(_RECALL_S):
-                await self._link.send(cluster.Recall(*attempt))
-                return await note
-        except LINK_ERRORS:
-            return ""
-        finally:
-            self._recalls.pop(attempt, None)
-
     async def run(self) -> None:
         delay_s, last_fault = 0.1, None
         while True:
             try:
-                self._link = await cluster.dial(self._config, self._node)
-                log.info("connected to the planner")
-                delay_s, last_fault, self._obeyed = 0.1, None, 0
-                async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(self._report(self._link))
-                    tasks.create_task(self._listen(self._link))
+                with contextlib.closing(await cluster.dial(self._config, self._node)) as link:
+                    log.info("connected to the planner")
+                    delay_s, last_fault, self._obeyed = 0.1, None, 0
+                    async with asyncio.TaskGroup() as tasks:
+                        tasks.create_task(self._report(link))
+                        tasks.create_task(self._listen(link))
             except* LINK_ERRORS as errors:
                 if (fault := repr(errors.exceptions[0])) != last_fault:
                     log.warning("no planner: %s", fault)
                 last_fault = fault
-            finally:
-                if self._link:
-                    self._link.close()
-                self._link = None
             # Jittered, so that a whole cluster does not dial at once.
             await asyncio.sleep(delay_s * random.uniform(0.5, 1))
             delay_s = min(2 * delay_s, _MAX_REDIAL_S)
@@ -94,17 +72,12 @@ class Uplink:
 
     async def _listen(self, link: Link) -> None:
         while True:
-            match await link.receive(cluster.TO_NODE):
-                case cluster.Orders(sent_at, serial, marks):
-                    shift = time.time() - sent_at
-                    self._jobs.obey([_shifted(mark, shift) for mark in marks])
-                    self._obeyed = serial
-                    self._ordered.set()
-                    self.changed()
-                case cluster.Note(raw_id, restarts, text):
-                    waiting = self._recalls.get((raw_id, restarts))
-                    if waiting and not waiting.done():
-                        waiting.set_result(text)
+            orders = await link.receive(cluster.ORDERS)
+            shift_s = time.time() - orders.sent_at
+            self._jobs.obey([_shifted(mark, shift_s) for mark in orders.marks])
+            self._obeyed = orders.serial
+            self._ordered.set()
+            self.changed()
 
 
 def _shifted(mark: cluster.Mark, shift_s: float) -> cluster.Mark:

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 # Answers wake the planner at once, so these bound only how soon it sees what Slurm or users did.
 _HANDOVER_POLL_S = 0.5
 _NOTICE_POLL_S = 2
+_RESTART_POLL_S = 1
 # Every node daemon has redialled by then; before, a job that can save might look as if it cannot.
 _ROLL_CALL_S = 3
 
@@ -50,7 +51,7 @@ class Planner:
         self._queries, actions = Queries(commands), Actions(commands)
         self._settings = cache(self._queries.settings)
         self._reports, self._pace = Reports(), Pace()
-        self._switchboard = Switchboard(config, self._reports, journal, self._pace)
+        self._switchboard = Switchboard(config, self._reports, self._pace)
         lease_s = config.preemption.lease
         self._evictions = Evictions(journal, actions, self._switchboard, lease_s)
         self._handovers = Handovers(
@@ -105,7 +106,8 @@ class Planner:
         self._reconcile(survey)
         self._evictions.release(survey, held=self._handovers.victims())
         self._journal.forget_old_jobs(survey.jobs)
-        return self._longest_wait_s(survey)
+        wait_s = self._longest_wait_s(survey)
+        return min(wait_s, _RESTART_POLL_S) if self._evictions.remind(survey) else wait_s
 
     def _reconcile(self, survey: Survey) -> None:
         self._evictions.reconcile(survey, self._handovers.victims() | self._limits.wanted(survey))

@@ -26,6 +26,10 @@ log = logging.getLogger(__name__)
 _OBEY_S = 0.5
 # How long a requeued job is watched for, to be released; Slurm itself holds it for 2 minutes.
 _RELEASE_WITHIN_S = 3600
+# A released job that has not started by then waits for nodes, and can be looked for slowly.
+_RESTARTS_WITHIN_S = 10
+# A line sent to a job before its script has begun is dropped.
+_LAUNCH_S = 2
 
 
 def needs_renewal(expires_at: float, lease_s: float, now: float) -> bool:
@@ -160,6 +164,21 @@ class Evictions:
                         log.warning("job %s stays held a little longer: %s", job_id, error)
             del self._releases[job_id]
 
+    def remind(self, survey: Survey) -> bool:
+        """Repeat the farewell to victims that run again. Says whether one is about to."""
+        imminent = False
+        for job_id, history in survey.state.jobs.items():
+            job = survey.jobs.get(job_id) if history.note else None
+            if job and job.state == "PENDING":
+                imminent |= survey.now < (job.eligible_at or 0) + _RESTARTS_WITHIN_S
+            elif job and job.state == "RUNNING" and survey.now > (job.started_at or 0) + _LAUNCH_S:
+                note, history.note = history.note, ""
+                with contextlib.suppress(SlurmError):
+                    self._actions.tell(min(job.parts), note)
+            elif job:
+                imminent = True
+        return imminent
+
     def _hear_answer(self, survey: Survey, eviction: Eviction) -> None:
         if eviction.stage == "marked" and survey.now > eviction.expires_at:
             # The job has gone back to work, so its answer no longer holds.
@@ -191,8 +210,8 @@ class Evictions:
             history.misses = max(0, history.misses - 1)
         elif eviction.answer in ("pending", "failed") and eviction.farewell:
             history.misses += 1
-        note = f"moorage: restart {job.restarts}; the last attempt was {story}"
-        history.note = (min(eviction.parts), job.restarts, note)
+        if eviction.ask is None:
+            history.note = f"moorage: restart {job.restarts}; the last attempt was {story}"
         self._releases[job.id] = Release(eviction.restarts, survey.now + _RELEASE_WITHIN_S)
 
     def _withdraw(self, survey: Survey, eviction: Eviction) -> None:

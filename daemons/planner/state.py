@@ -84,8 +84,8 @@ class History(msgspec.Struct):
     save_s: float | None = None
     # The attempt that was last told of its time limit, and the limit that it was told.
     warned: tuple[int, float] | None = None
-    # For the log of the attempt with this raw id and restart count.
-    note: tuple[int, int, str] | None = None
+    # For the next attempt's log, which Slurm may have emptied.
+    note: str = ""
     # Of an urgent job: why it waits, and how many hand-overs ended without its starting.
     verdict: str = ""
     failed_handovers: int = 0
@@ -111,7 +111,6 @@ class Journal:
         self.state = _read(self._path)
         self.fault: str | None = None
         self._saved = b""
-        self.notes: Mapping[tuple[int, int], str] = {}
         self.save()
 
     def history(self, job: Job) -> History:
@@ -139,7 +138,6 @@ class Journal:
         if encoded == self._saved and self.fault is None:
             return
         self._saved = encoded
-        self.notes = {h.note[:2]: h.note[2] for h in self.state.jobs.values() if h.note}
         try:
             _write(self._path, encoded)
         except OSError as error:

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from moorage.config import Config, uid_of
 from moorage.daemons.planner.pace import Pace
 from moorage.daemons.planner.reports import Reports
-from moorage.daemons.planner.state import Journal
 from moorage.daemons.refusals import RefusalLog
 from moorage.errors import MoorageError
 from moorage.protocol import cluster, questions
@@ -42,11 +41,11 @@ class _Line:
 
 
 class Switchboard:
-    def __init__(self, config: Config, reports: Reports, journal: Journal, pace: Pace) -> None:
+    def __init__(self, config: Config, reports: Reports, pace: Pace) -> None:
         self._address = config.planner
         self._munge = Munge(config.cluster.munge_socket)
         self._slurmd_uid = uid_of(config.cluster.slurmd_user)
-        self._reports, self._journal, self._pace = reports, journal, pace
+        self._reports, self._pace = reports, pace
         self._loop = asyncio.new_event_loop()
         self._lines: dict[str, _Line] = {}
         self._orders: dict[str, tuple[int, Marks]] = {}
@@ -169,13 +168,9 @@ class Switchboard:
 
     async def _hear_reports(self, line: _Line, node: str) -> None:
         while True:
-            match await line.link.receive(cluster.FROM_NODE):
-                case cluster.Recall(raw_id, restarts):
-                    text = self._journal.notes.get((raw_id, restarts), "")
-                    await line.link.send(cluster.Note(raw_id, restarts, text))
-                case cluster.Report() as report:
-                    if self._reports.receive(node, report):
-                        self._pace.wake()
-                    with self._obedience:
-                        line.obeyed = report.obeyed
-                        self._obedience.notify_all()
+            report = await line.link.receive(cluster.REPORT)
+            if self._reports.receive(node, report):
+                self._pace.wake()
+            with self._obedience:
+                line.obeyed = report.obeyed
+                self._obedience.notify_all()

@@ -85,22 +85,9 @@ class Orders(msgspec.Struct, tag="orders", frozen=True):
     marks: tuple[Mark, ...]
 
 
-class Recall(msgspec.Struct, tag="recall", frozen=True):
-    """This attempt is starting: is its log owed a note on how the last one ended?"""
-
-    raw_id: int
-    restarts: int
-
-
-class Note(msgspec.Struct, tag="note", frozen=True):
-    raw_id: int
-    restarts: int
-    text: str
-
-
 HELLO = msgspec.json.Decoder(Hello)
-FROM_NODE: msgspec.json.Decoder[Report | Recall] = msgspec.json.Decoder(Report | Recall)
-TO_NODE: msgspec.json.Decoder[Orders | Note] = msgspec.json.Decoder(Orders | Note)
+REPORT = msgspec.json.Decoder(Report)
+ORDERS = msgspec.json.Decoder(Orders)
 _ADMISSION: msgspec.json.Decoder[Welcome | Refused] = msgspec.json.Decoder(Welcome | Refused)
 
 

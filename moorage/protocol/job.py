@@ -25,7 +25,7 @@ class Hello(msgspec.Struct, tag="hello", frozen=True):
     notices: a Checkpointer; stays connected, sends Progress and Finished, receives notices.
     flusher: wants the job's flusher; Welcome carries a socket to it, and the connection ends.
     command: the process that runs --ckpt-command; receives notices, sends CommandEnded.
-    plugin: slurmstepd has changed its step's record; Welcome means that the daemon has read it.
+    plugin: slurmstepd has recorded a step; Welcome means that the daemon has read it.
     """
 
     version: int

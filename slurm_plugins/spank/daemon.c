@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 /* The most that a hung daemon can delay a step's start. */
-#define ANSWER_MS 1500
+#define ANSWER_MS 500
 
 /* A connection on which Hello has been sent, or -1. */
 int greet_daemon(const struct step *step, const char *role)
@@ -31,20 +31,13 @@ int greet_daemon(const struct step *step, const char *role)
 	return fd;
 }
 
-/* Has the daemon read the step's record, and prints the note that it may leave for the log. */
+/* Has the daemon read the step's record before its tasks start. */
 void announce_step(const struct step *step)
 {
 	struct pollfd answer = {.fd = greet_daemon(step, "plugin"), .events = POLLIN};
-	char path[PATH_MAX], note[1024];
-	FILE *file;
 
-	if (answer.fd < 0)
-		return;
-	poll(&answer, 1, ANSWER_MS);
-	close(answer.fd);
-	if (!step->batch || !path_in_folder(step, "note", path) || !(file = fopen(path, "re")))
-		return;
-	if (fgets(note, sizeof(note), file))
-		slurm_spank_log("%s", note);
-	fclose(file);
+	if (answer.fd >= 0) {
+		poll(&answer, 1, ANSWER_MS);
+		close(answer.fd);
+	}
 }

@@ -11,7 +11,6 @@ SPANK_PLUGIN(moorage, 1)
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
 static struct step step;
-static bool located;
 
 static bool submitting(void)
 {
@@ -34,9 +33,8 @@ HOOK(init_post_opt)
 		if (flags[URGENT])
 			nudge_planner(ARGUMENT("planner_host"), ARGUMENT("planner_port"));
 	} else if (spank_remote(spank) == 1) {
-		located = locate_step(spank, ARGUMENT("run_dir"), &step);
-		/* A restarted job may have been a victim, and then its log is owed the reason. */
-		if (located && (checkpoints() || (step.batch && step.restarts > 0)))
+		recover_flags(spank);
+		if (checkpoints() && locate_step(spank, ARGUMENT("run_dir"), &step))
 			record_step(spank, &step);
 	}
 	return ESPANK_SUCCESS;
@@ -68,7 +66,9 @@ HOOK(task_exit)
 {
 	if (step.recorded)
 		record_exit(spank);
-	if (located && (step.recorded || step.batch))
+	/* A job without our flags may still have been a victim, whose log is owed the reason. */
+	if (step.recorded ||
+	    (!checkpoints() && locate_step(spank, ARGUMENT("run_dir"), &step) && step.batch))
 		guard_exit(&step);
 	return ESPANK_SUCCESS;
 }

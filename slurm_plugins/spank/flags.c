@@ -1,6 +1,7 @@
 /* Registers the flags. job_submit.lua judges their values, since a client can skip this code. */
 #include "moorage.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,6 +37,20 @@ void register_flags(spank_t spank)
 {
 	for (int flag = 0; flag < FLAG_COUNT; flag++)
 		spank_option_register(spank, &options[flag]);
+}
+
+/* With sbatch --export=NONE Slurm passes no flags to the batch step, only copies meant for srun. */
+void recover_flags(spank_t spank)
+{
+	char name[128], value[8192];
+
+	for (int flag = 0; flag < FLAG_COUNT; flag++) {
+		snprintf(name, sizeof(name), FLAG_VARIABLE "%s", options[flag].name);
+		for (char *dash; (dash = strchr(name, '-'));)
+			*dash = '_';
+		if (!flags[flag] && !spank_getenv(spank, name, value, sizeof(value)))
+			remember(flag, value, 1);
+	}
 }
 
 bool checkpoints(void)

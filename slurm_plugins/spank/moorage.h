@@ -15,6 +15,8 @@
 /* Other plugins share the process, so only Slurm's entry points are exported. */
 #pragma GCC visibility push(hidden)
 
+#define FLAG_VARIABLE "SLURM_SPANK__SLURM_SPANK_OPTION_moorage_"
+
 enum flag { URGENT, CKPT_DIR, CKPT_SIGNAL, CKPT_COMMAND, CKPT_CONTINUE, FLAG_COUNT };
 
 /* NULL where the flag was not given. */
@@ -31,6 +33,7 @@ struct step {
 
 /* flags.c */
 void register_flags(spank_t spank);
+void recover_flags(spank_t spank);
 bool checkpoints(void);
 const char *plugin_argument(int count, char **arguments, const char *name);
 

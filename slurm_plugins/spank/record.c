@@ -17,23 +17,45 @@
 
 static int record_fd = -1;
 
+/*
+ * S_SLURM_RESTART_COUNT is always 0, and the batch step's SLURM_RESTART_COUNT is set only as its
+ * task starts. So a checkpointing job asks the controller, once. Its steps inherit the answer.
+ */
+static bool count_restarts(spank_t spank, struct step *step)
+{
+	job_info_msg_t *jobs;
+	char text[16];
+
+	if (!step->batch || !checkpoints()) {
+		if (!spank_getenv(spank, "SLURM_RESTART_COUNT", text, sizeof(text)))
+			step->restarts = (uint16_t)strtoul(text, NULL, 10);
+		return true;
+	}
+	if (slurm_load_job(&jobs, step->job, SHOW_ALL))
+		return false;
+	for (uint32_t i = 0; i < jobs->record_count; i++)
+		if (jobs->job_array[i].job_id == step->job)
+			step->restarts = jobs->job_array[i].restart_cnt;
+	slurm_free_job_info_msg(jobs);
+	/* A job submitted from a restarted one would otherwise keep that one's count. */
+	if (step->restarts == 0)
+		spank_unsetenv(spank, "SLURM_RESTART_COUNT");
+	return true;
+}
+
 bool locate_step(spank_t spank, const char *run_dir, struct step *step)
 {
 	/* From slurmd's own environment, never the job's: root writes under this path. */
 	const char *node = getenv("SLURMD_NODENAME");
 	const char *marker = run_dir ? strstr(run_dir, "%n") : NULL;
-	char base[PATH_MAX], restarts[16];
+	char base[PATH_MAX];
 
 	if (!run_dir || (marker && !node) || spank_get_item(spank, S_JOB_ID, &step->job) ||
 	    spank_get_item(spank, S_JOB_STEPID, &step->id) || step->id == SLURM_EXTERN_CONT)
 		return false;
 	step->batch = step->id == SLURM_BATCH_SCRIPT;
-	/* Slurm tells only the batch step its restart count. */
-	if (step->batch)
-		spank_get_item(spank, S_SLURM_RESTART_COUNT, &step->restarts);
-	else if (!spank_getenv(spank, "SLURM_RESTART_COUNT", restarts, sizeof(restarts)))
-		step->restarts = (uint16_t)strtoul(restarts, NULL, 10);
-
+	if (!count_restarts(spank, step))
+		return false;
 	if (marker ? !FITS(base, "%.*s%s%s", (int)(marker - run_dir), run_dir, node, marker + 2)
 		   : !FITS(base, "%s", run_dir))
 		return false;
@@ -86,19 +108,15 @@ void record_step(spank_t spank, struct step *step)
 
 	if (spank_get_item(spank, S_JOB_UID, &uid) || spank_get_item(spank, S_JOB_GID, &gid) ||
 	    !record_path(step, path) || (mkdir(step->folder, 0711) && errno != EEXIST) ||
-	    chmod(step->folder, 0711))
-		return;
-	if (checkpoints() &&
-	    !(make_stamp(step, "saved", uid, gid) && make_stamp(step, "finished", uid, gid)))
+	    chmod(step->folder, 0711) || !make_stamp(step, "saved", uid, gid) ||
+	    !make_stamp(step, "finished", uid, gid))
 		return;
 	record_fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_NOFOLLOW | O_CLOEXEC, 0600);
 	step->recorded = record_fd >= 0;
 	if (step->recorded)
 		dprintf(record_fd,
-			"{\"type\":\"step\",\"version\":1,\"uid\":%u,\"gid\":%u,\"pid\":%d,"
-			"\"batch\":%s,\"checkpoints\":%s,\"signal\":\"%s\"}\n",
-			uid, gid, getpid(), step->batch ? "true" : "false",
-			checkpoints() ? "true" : "false", plain_signal());
+			"{\"type\":\"step\",\"version\":1,\"uid\":%u,\"pid\":%d,\"signal\":\"%s\"}\n",
+			uid, getpid(), plain_signal());
 }
 
 void record_task(spank_t spank, const struct step *step)

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 static const char *const JOB_VARIABLES[] = {
-	"SLURM_SPANK__SLURM_SPANK_OPTION_moorage_", "_SLURM_SPANK_OPTION_moorage_",
+	FLAG_VARIABLE, "_SLURM_SPANK_OPTION_moorage_",
 	"MOORAGE_SOCKET=", "MOORAGE_CKPT_DIR=", "MOORAGE_SAVED_FILE=", "MOORAGE_FINISHED_FILE=",
 	"MOORAGE_NOTICE_FILE=", "MOORAGE_FLAG_", NULL,
 };
@@ -33,7 +33,7 @@ void forget_outer_job(void)
 {
 	const char *entry;
 
-	if (is_step() || !find_variable(JOB_VARIABLES[0]))
+	if (is_step() || !find_variable(FLAG_VARIABLE))
 		return;
 	for (int i = 0; JOB_VARIABLES[i]; i++) {
 		while ((entry = find_variable(JOB_VARIABLES[i]))) {
