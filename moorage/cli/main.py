@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from moorage.cli import daemon, plan, sandbox, status
+from moorage.cli import daemon, demo, plan, sandbox, status
 from moorage.errors import BadInputError, MoorageError
 
 app = typer.Typer(
@@ -14,6 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(demo.demo)
 app.command()(status.status)
 app.command()(status.why)
 app.command()(plan.plan)
