@@ -32,8 +32,15 @@ _SHORT_PLAIN_PATH = re.compile(r"[\w./+-]{1,64}", re.ASCII)
 _PORTS = range(10000, 32000)
 _READY_S = 60
 _CANCEL_S = 3
-# Open MPI must treat the nodes as separate hosts that meet on loopback.
-_MPI = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_pml": "ob1"}
+# Open MPI must treat the nodes as separate hosts that meet on loopback. Its own TCP transport
+# listens on every address, whichever interface it is given; libfabric's does not.
+_MPI = {
+    "OMPI_MCA_pml": "cm",
+    "OMPI_MCA_btl": "self",
+    "OMPI_MCA_mtl": "ofi",
+    "OMPI_MCA_mtl_ofi_provider_include": "tcp;ofi_rxm",
+    "FI_TCP_IFACE": "lo",
+}
 # Settings for another cluster, or from a job that the caller is in.
 _FOREIGN = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "SQUEUE_", "SINFO_", "MOORAGE_")
 
