@@ -19,8 +19,8 @@ PREAMBLE = (
     f"A real Slurm of {NODES} nodes on this machine, full of work, gets an urgent job.\n"
     f"The jobs compute little, so each step waits until it has lasted {STEP_S} s."
 )
-# The frame says these once for all of the planner's events.
-_SAID_ELSEWHERE = re.compile(r" for urgent job \d+| (at|by) \d\d:\d\d:\d\d")
+# The frame shows these in its own way, and a line has no room to spare.
+_SAID_ELSEWHERE = re.compile(r" for urgent job \d+| (at|by) \d\d:\d\d:\d\d|; it is requeued")
 
 
 def frame(scene: Scene, height: int) -> RenderableType:
@@ -42,7 +42,7 @@ def plan_lines(scene: Scene, quote: Quote) -> list[str]:
     when = "The plan" if scene.urgent_at else "If it came now, the plan"
     return [
         f"{when} for {URGENT.nodes} nodes within {DEADLINE_S} s: {actions or 'evict nobody'}",
-        f"Node-seconds lost, by the start it can promise: {curve}",
+        f"Worst delay, node-seconds lost: {curve}",
     ]
 
 
@@ -104,7 +104,7 @@ def verdict(report: Report) -> RenderableType:
         table.add_row(*row)
     notes = []
     if (lead_s := report.moorage.time_to_start_s - report.slurm.time_to_start_s) >= 0.01:
-        notes.append(Text(f"Slurm alone started it {lead_s:.2f} s sooner: it waits for no save."))
+        notes.append(Text(f"Slurm alone started the urgent job {lead_s:.2f} s sooner."))
     for check in report.checks:
         mark = ("ok     ", "green") if check.passed else ("FAILED ", "bold red")
         notes.append(Text.assemble(mark, check.detail))

@@ -42,18 +42,19 @@ class Queue:
         self.commands = Commands(sandbox.environment())
         self.entries: dict[str, Entry] = {}
         self._queries = Queries(self.commands)
-        self._with_moorage = sandbox.layout.with_moorage
+        self._sandbox = sandbox
 
     def submit(self, task: Task, flags: Sequence[str] = (), *, paced: bool = True) -> None:
         script = self._file(task, "sh")
         script.write_text(workload.script(task, self.folder, paced=paced))
-        if task.checkpoints:
-            folder = self._file(task, "ckpt")
-            # Slurm alone has no --ckpt-dir, but the library works there too.
-            named = "--ckpt-dir" if self._with_moorage else f"--export=ALL,{DIRECTORY_VARIABLE}"
-            flags = [*flags, f"{named}={folder}"]
+        commands, checkpoints = self.commands, str(self._file(task, "ckpt"))
+        if task.checkpoints and self._sandbox.layout.with_moorage:
+            flags = [*flags, f"--ckpt-dir={checkpoints}"]
+        elif task.checkpoints:
+            # Slurm alone has no such flag. With --export it would start a login shell first.
+            commands = Commands({**self._sandbox.environment(), DIRECTORY_VARIABLE: checkpoints})
         submitted_at = time.time()
-        job_id = self.commands.run("sbatch", "--parsable", *flags, str(script)).strip()
+        job_id = commands.run("sbatch", "--parsable", *flags, str(script)).strip()
         self.entries[task.name] = Entry(
             task, Job(job_id, state="PENDING"), logs.Log(), submitted_at
         )

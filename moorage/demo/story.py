@@ -30,7 +30,7 @@ def tell(folder: Path | None, view: View) -> None:
             ours = _play(moorage, moorage.up(root / moorage.name), first, view)
 
         with cleanup.sandbox(root / slurm.name):
-            second = Scene(f"2 of 3: the same under {slurm.title}")
+            second = Scene(f"2 of 3: under {slurm.title}")
             with view.watching(second):
                 sandbox = slurm.up(root / slurm.name)
                 theirs = _play(slurm, sandbox, second, view)
