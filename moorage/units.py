@@ -39,6 +39,8 @@ def parse_size_bytes(text: str) -> int:
 
 def format_time(seconds: float) -> str:
     """`0.4 s`, `45 s`, `12 min` or `6.5 h`."""
+    if seconds < 0.095:
+        return f"{seconds * 1000:.0f} ms" if seconds else "0 s"
     if seconds < 10:
         return f"{round(seconds, 1):g} s"
     if seconds < 120:

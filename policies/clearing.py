@@ -15,7 +15,7 @@ SAVE = "save"
 # A save this short is worth the wait even where a kill would lose less: the job was promised
 # a notice.
 _SHORT_SAVE_S = 10
-# Jobs times node counts times seconds: about a second of planning at worst.
+# Jobs times node counts times seconds: a few seconds of planning at worst.
 _MAX_TABLE_CELLS = 100_000_000
 
 
@@ -121,20 +121,23 @@ def _clear_in(
         seconds = sum(prices[job].save_s or 0 for job in victims if victims[job] == SAVE)
         return Clearing(tuple(nodes), victims, loss, seconds)
 
-    clearings = [carry_out(plan) for plan in _plans(candidates, need, budget_s)]
+    node_counts = 1 + demand.nodes - len(demand.required)
+    clearings = [carry_out(plan) for plan in _plans(candidates, need, node_counts, budget_s)]
     best = min(clearings, key=lambda c: (c.loss, c.seconds))
     spared = {job for jobs in members for job in jobs} - best.victims.keys()
     curve = tuple((clearing.seconds, clearing.loss) for clearing in clearings)
     return replace(best, curve=curve, spared=tuple(sorted(spared)))
 
 
-def _plans(candidates: Sequence[Candidate], need: int, budget_s: int) -> Sequence[Plan]:
+def _plans(
+    candidates: Sequence[Candidate], need: int, node_counts: int, budget_s: int
+) -> Sequence[Plan]:
     """Exact, unless that would take longer than an urgent job can wait.
 
     Then time is counted in coarser units, with each save rounded up, so the plans still fit.
     """
     budget_s = min(budget_s, sum(o.seconds for c in candidates for o in c.options))
-    node_counts = min(need, 2 ** min(len(candidates), 30))
+    node_counts = min(node_counts, 2 ** min(len(candidates), 30))
     unit_s = max(1, math.ceil(len(candidates) * node_counts * budget_s / _MAX_TABLE_CELLS))
     coarse = [
         replace(c, options=tuple(replace(o, seconds=-(-o.seconds // unit_s)) for o in c.options))

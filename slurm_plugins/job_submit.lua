@@ -262,7 +262,8 @@ local function modify(change, job)
     local nodes = given(change.min_nodes, slurm.NO_VAL)
     if urgent_s and (nodes or change.account or change.qos or change.partition) then
         authorise(urgent_s .. "s", urgent_s, {
-            user = job.user_name,
+            -- The job's record has no name until it starts.
+            user = job.user_name or change.user_name,
             account = change.account or job.account,
             qos = change.qos or job.qos,
             partition = change.partition or job.partition,

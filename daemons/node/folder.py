@@ -89,7 +89,8 @@ class JobFolder:
         """In the format that slurm_plugins/spank/guard.c reads."""
         listed = "," + "".join(f"{step}," for step in sorted(held))
         steps = "all" if len(held) > _MAX_STEPS_LISTED else listed
-        times = f"{math.ceil(catch_until)} {math.ceil(wait_until)}"
+        # Rounded down, so that a job which has gone back to work and finished is not caught.
+        times = f"{math.floor(catch_until)} {math.ceil(wait_until)}"
         self._write("mark", f"1 {steps} {times} {fallback}\n{printable(farewell, _MAX_LINE)}")
 
     def write_notice(self, reason: str, deadline: float) -> None:

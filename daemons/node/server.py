@@ -124,7 +124,11 @@ async def _readable(sock: socket.socket) -> None:
 
 async def _receive(sock: socket.socket) -> msgspec.Struct:
     await _readable(sock)
-    return packets.receive(sock, wire.FROM_JOB)[0]
+    try:
+        return packets.receive(sock, wire.FROM_JOB)[0]
+    except ConnectionResetError:
+        # A client that closed with a notice unread is reported once, ahead of its last messages.
+        return packets.receive(sock, wire.FROM_JOB)[0]
 
 
 def _send(sock: socket.socket, message: msgspec.Struct) -> None:

@@ -154,15 +154,28 @@ class Evictions:
         for job_id, release in list(self._releases.items()):
             job = survey.jobs.get(job_id)
             if job and job.restarts <= release.restarts + 1 and survey.now < release.until:
-                requeued = job.restarts > release.restarts
-                if job_id in held or not requeued or job.state == "COMPLETING":
+                leaving = job.restarts == release.restarts or job.state == "COMPLETING"
+                if job_id in held or leaving or not self._let_run(job, survey.now):
                     continue
-                if job.state == "PENDING" and (job.eligible_at or 0) > survey.now + RELEASE_S:
-                    try:
-                        self._actions.start_after([job_id], RELEASE_S)
-                    except SlurmError as error:
-                        log.warning("job %s stays held a little longer: %s", job_id, error)
             del self._releases[job_id]
+
+    def _let_run(self, job: Job, now: float) -> bool:
+        """Whether that is all that the job needs."""
+        if job.state != "PENDING" or job.eligible_at is None:
+            return True
+        # Only the backfill scheduler starts a heterogeneous job, and it sleeps until something
+        # changes. So such a job is updated once more, when its time has come.
+        needs_waking = len(job.parts) > 1
+        try:
+            if job.eligible_at > now + RELEASE_S:
+                self._actions.start_after([job.id], RELEASE_S)
+            elif needs_waking and job.eligible_at < now:
+                self._actions.start_after([job.id], 0)
+                return True
+        except SlurmError as error:
+            log.warning("job %s stays held a little longer: %s", job.id, error)
+            return True
+        return not needs_waking
 
     def remind(self, survey: Survey) -> bool:
         """Repeat the farewell to victims that run again. Says whether one is about to."""

@@ -1,0 +1,190 @@
+"""Which nodes an urgent job is given on real Slurm, and when nobody is evicted for it."""
+
+import pytest
+
+from tests.support import wait_for
+
+SHARED = {"PartitionName=main": "Nodes=ALL Default=YES"}
+
+
+def untouched(*jobs):
+    return all((job.state, job.restarts) == ("RUNNING", 0) for job in jobs)
+
+
+def test_idle_nodes_go_to_the_urgent_job_ahead_of_the_queue_and_nobody_is_evicted(cluster):
+    running = cluster.sleeper()
+    # This one is first in the queue, and keeps later jobs off the idle node.
+    cluster.sbatch("true", "-N2")
+    urgent = cluster.urgent()
+
+    assert "without evicting anyone" in urgent.wait("COMPLETED").why
+    assert untouched(running)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--hold"], "it is held"),
+        (["--begin=now+1hour"], "its begin time has not come"),
+        (["--dependency=afterok:1"], "it waits for a dependency"),
+        (["--time=3:00:00"], "PartitionTimeLimit"),
+        (["--licenses=solver:1"], "licence solver|Licenses"),
+        (["-N3"], "PartitionNodeLimit"),
+    ],
+)
+def test_nobody_is_evicted_for_a_job_that_cannot_start_anyway(start_cluster, flags, reason):
+    main = "Nodes=ALL Default=YES OverSubscribe=EXCLUSIVE MaxTime=60 MaxNodes=2"
+    cluster = start_cluster(3, slurm_conf={"PartitionName=main": main, "Licenses": "solver:1"})
+    running = [cluster.sleeper("-N2"), cluster.sleeper("--licenses=solver:1", "--no-requeue")]
+    urgent = cluster.urgent(*flags)
+
+    wait_for(lambda: any(r in cluster.story(urgent.id) for r in reason.split("|")), reason)
+    assert untouched(*running)
+    assert cluster.reservations() == []
+
+
+def test_deadline_counts_from_becoming_eligible(cluster):
+    victim = cluster.counter("-N2")
+    urgent = cluster.urgent("--hold", within="15s").wait_why("it is held")
+    wait_for(lambda: cluster.reported(victim.id).unsaved_seconds > 8, "its time to seem short")
+    cluster.out("scontrol", "release", urgent.id)
+
+    assert "before its deadline" in urgent.wait("COMPLETED").wait_why("started on").why
+    assert "lost no work" in victim.log
+
+
+def test_job_gets_only_nodes_that_it_can_use(start_cluster):
+    nodes = {f"NodeName=n{n}": "Features=fast" for n in (2, 3, 4, 5)}
+    cluster = start_cluster(6, slurm_conf={**nodes, "NodeName=n6": "Features=fast,big"})
+    # The oldest, and so the dearest, is the only one that will do.
+    running = {node: cluster.sleeper("-w", node) for node in ("n5", "n1", "n2", "n3", "n4", "n6")}
+    cluster.out("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=test")
+    cluster.out(
+        *("scontrol", "create", "reservation", "ReservationName=repair", "StartTime=now+600"),
+        *("Duration=60", "Nodes=n3,n6", "Users=root", "Flags=MAINT,IGNORE_JOBS"),
+    )
+    urgent = cluster.urgent("--constraint=fast", "--exclude=n4", "--time=30")
+
+    assert urgent.wait("COMPLETED").field("NodeList") == "n5"
+    assert [node for node, job in running.items() if job.restarts] == ["n5"]
+
+
+def test_job_that_fits_beside_another_evicts_nobody(start_cluster):
+    cluster = start_cluster(1, slurm_conf=SHARED)
+    running = cluster.sleeper("-c2")
+    cluster.sbatch("true", "-c4")
+
+    cluster.urgent("-c2").wait("COMPLETED")
+    assert untouched(running)
+
+
+def test_every_job_on_a_shared_node_makes_way_for_an_exclusive_one(start_cluster):
+    cluster = start_cluster(1, slurm_conf=SHARED)
+    saver, plain = cluster.counter("-c1"), cluster.sleeper("-c1")
+
+    cluster.urgent("--exclusive").wait("COMPLETED")
+    assert (saver.restarts, plain.restarts) == (1, 1)
+    assert "lost no work" in saver.log
+
+
+def test_deadline_that_cannot_be_met_is_said_at_once_and_the_job_starts_when_it_can(start_cluster):
+    cluster = start_cluster(site={"victims": {"min_run_time": "12s"}})
+    victim = cluster.sleeper("-N2")
+    urgent = cluster.urgent(within="1s").wait_why("its deadline cannot be met")
+
+    assert untouched(victim)
+    assert f"job {victim.id} is protected: it has run for less than 12 s" in urgent.why
+    assert cluster.json("status")["urgent"][0]["state"] == "late"
+    assert "after its deadline" in urgent.wait("COMPLETED").wait_why("started on").why
+
+
+def test_someone_at_a_terminal_is_told_that_the_deadline_cannot_be_met(start_cluster):
+    cluster = start_cluster(site={"victims": {"partitions": []}})
+    cluster.sleeper("-N2")
+    with cluster.spawn("srun", "--urgent=1m", "true") as srun:
+        try:
+            assert any("its partition is not preemptible" in line for line in srun.stdout)
+        finally:
+            srun.terminate()
+
+
+def test_cap_on_evictions_protects_a_job_across_a_planner_restart(start_cluster):
+    cluster = start_cluster(1, site={"victims": {"max_evictions": 1}})
+    victim = cluster.counter()
+    cluster.urgent().wait("COMPLETED")
+    victim.wait_log("starts at", 2)
+    cluster.restart("planner")
+
+    cluster.urgent().wait_why("cap of 1 evictions")
+    assert victim.restarts == 1
+
+
+def test_users_urgent_jobs_together_stay_within_the_sites_node_limit(start_cluster):
+    cluster = start_cluster(site={"urgent": [{"users": ["*"], "max_nodes": 1}]})
+    victims = [cluster.sleeper(), cluster.sleeper()]
+    cluster.urgent(script="exec sleep 300").wait("RUNNING")
+
+    cluster.urgent().wait_why("other urgent jobs hold 1, and the site allows 1")
+    # Submit cannot know how many nodes this takes; the planner can.
+    cluster.urgent("-n8").wait_why("it needs 2 nodes")
+    assert sorted(victim.restarts for victim in victims) == [0, 1]
+
+
+def test_rule_by_account_gives_no_right_where_slurm_does_not_enforce_accounts(start_cluster):
+    cluster = start_cluster(site={"urgent": [{"accounts": ["beamline"], "max_nodes": 2}]})
+    running = cluster.sleeper("-N2")
+
+    cluster.urgent("--account=beamline").wait_why("it may not preempt")
+    assert untouched(running)
+    assert "AccountingStorageEnforce" in cluster.json("status")["problems"][0]
+
+
+def test_observe_mode_explains_and_does_nothing(start_cluster):
+    cluster = start_cluster(site={"preemption": {"mode": "observe"}})
+    running = cluster.sleeper("-N2")
+
+    cluster.urgent().wait_why(f"nothing is done; plan: free n1 by evicting {running.id} (kill)")
+    assert untouched(running)
+    assert cluster.reservations() == []
+
+
+def test_node_lost_while_victims_save_leads_to_a_new_plan_not_a_wasted_eviction(cluster):
+    dear = cluster.sleeper()
+    wait_for(lambda: cluster.json("plan", "--nodes=2", "--within=0")["loss"] > 3, "it to age")
+    cheap = cluster.counter()
+    cheap.touch("deaf")
+    urgent = cluster.urgent(within="5m")
+    cheap.wait_log("notice preemption")
+    cluster.out("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=test")
+    cheap.remove("deaf")
+
+    assert "it can no longer use n2" in urgent.wait("COMPLETED").why
+    assert (cheap.restarts, dear.restarts) == (0, 1)
+    cheap.wait_more_steps()
+
+
+def test_plan_shows_delay_against_loss_and_evicts_nobody(cluster):
+    job = cluster.counter("-N2")
+    job.save()
+    wait_for(lambda: cluster.reported(job.id).unsaved_seconds > 3, "a save to be worth it")
+
+    quote = cluster.json("plan", "--nodes=2", "--within=1m")
+    assert [(victim["id"], victim["action"]) for victim in quote["victims"]] == [(job.id, "save")]
+    at_once, later = quote["curve"]
+    assert at_once["deadline"] < later["deadline"] <= 60
+    assert at_once["loss"] > later["loss"] == quote["loss"]
+    assert "Delay against loss" in cluster.out("moorage", "plan", "--nodes=2", "--within=1m")
+    assert cluster.run("moorage", "plan", "--nodes=3", "--within=1m").returncode == 1
+    for bad in (["--within=5x"], ["--within=1m", "--partition=nope"]):
+        assert cluster.run("moorage", "plan", "--nodes=1", *bad).returncode == 2
+    assert cluster.run("moorage", "why", "999").returncode == 2
+    assert untouched(job)
+
+
+def test_job_names_cannot_forge_fields_or_reach_the_terminal(cluster):
+    name = "x\n2|RUNNING|\x1b[31m moorage/1:urgent=1 \udcff"
+    victim = cluster.sleeper("-N2", f"--job-name={name}", f"--comment={name}", "--account=a\nb")
+
+    cluster.urgent().wait("COMPLETED")
+    assert victim.restarts == 1
+    assert "\x1b" not in cluster.out("moorage", "status") + cluster.daemon_log("planner")

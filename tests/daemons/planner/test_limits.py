@@ -1,0 +1,40 @@
+"""Time limits on real Slurm, whose shortest is a minute."""
+
+import re
+
+from tests.support import wait_for
+
+
+def test_continue_carries_a_job_across_its_limit_as_often_as_asked(start_cluster):
+    cluster = start_cluster(3)
+    library = cluster.counter("--time=1", "--ckpt-continue=1")
+    signalled = cluster.sbatch(
+        "trap 'echo saving; exit 0' USR1; echo up; while :; do sleep 0.1; done",
+        *("--time=1", "--ckpt-signal=B:USR1", "--ckpt-continue=1"),
+    )
+    dependant = cluster.sbatch("true", f"--dependency=afterok:{signalled.id}")
+
+    for job in (library, signalled):
+        job.wait("TIMEOUT", timeout_s=200)
+        assert job.restarts == 1
+        assert "(continuation 1 of 1); it saved a checkpoint and lost no work" in job.log
+        assert job.log.count("notice of time limit") == 2
+    assert library.repeated_steps() == []
+    assert dependant.state != "COMPLETED"
+
+
+def test_two_minute_job_is_told_why_and_by_when_and_runs_on(start_cluster):
+    """P8."""
+    cluster = start_cluster(site={"time_limit": {"lead": "10m"}})
+    job = cluster.counter("--time=2")
+    times = {"SLURM_TIME_FORMAT": "%s"}
+    ends_at = int(cluster.out("squeue", "-h", "-j", job.id, "-o", "%e", env=times))
+
+    job.wait_log("moorage: notice of time limit", timeout_s=100).wait_more_steps()
+    assert abs(float(re.search(r"notice time-limit (\S+)", job.log)[1]) - ends_at) < 1
+    assert len(job.steps()) > 300, "it was told in the first half of its time"
+    wait_for(lambda: len(list(job.folder.glob("ckpt/checkpoint-*"))) == 1, "one checkpoint")
+
+    cluster.out("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+    job.wait_why("no longer to be stopped")
+    assert job.finish().restarts == 0

@@ -1,0 +1,62 @@
+"""What is read from a real Slurm is what was asked of it."""
+
+import pytest
+
+from moorage.policies.cluster import Resources
+from moorage.slurm import values
+from moorage.slurm.commands import Commands
+from moorage.slurm.queries import Queries
+
+
+def test_demands_and_nodes_are_read_whatever_the_callers_defaults(start_cluster):
+    cluster = start_cluster(
+        3,
+        slurm_conf={
+            "SelectTypeParameters": "CR_Core_Memory",
+            "GresTypes": "scratch",
+            "PartitionName=main": "Nodes=ALL Default=YES MaxTime=2:00:00",
+            "PartitionName=hidden": "Nodes=n3 Hidden=YES State=DOWN OverSubscribe=EXCLUSIVE",
+            **{f"NodeName=n{n}": "Gres=scratch:4 Features=a,b" for n in (1, 2)},
+        },
+    )
+    queries = Queries(Commands(cluster.env | {"SQUEUE_STATES": "CD", "SINFO_PARTITION": "hidden"}))
+
+    def demand(*flags):
+        job = cluster.sbatch("true", "--hold", *flags)
+        return queries.demand(queries.jobs()[job.id])
+
+    assert demand("-n6", "--mem=1G").nodes == 2
+    assert demand("-n6", "--mem=1G").per_node == Resources(3, 1024)
+    assert demand("-N2", "-n4", "--mem-per-cpu=300").per_node == Resources(2, 600)
+    assert demand("-N2-3", "--mem=10", "--gres=scratch:3").per_node == Resources(
+        1, 10, 0, {"scratch": 3}
+    )
+    fussy = demand("-N2", "-wn1", "-xn3", "-Ca&b", "--exclusive", "-t90")
+    assert (fussy.required, fussy.excluded, fussy.constraint) == ({"n1"}, {"n3"}, "a&b")
+    assert (fussy.exclusive, fussy.time_limit_s, demand().exclusive) == (True, 5400, False)
+
+    cluster.sleeper("-wn1", "--mem=500", "--gres=scratch:1")
+    main, hidden = (queries.machine().partitions[name] for name in ("main", "hidden"))
+    assert (main.default, main.up, main.exclusive, main.max_time_s) == (True, True, False, 7200)
+    assert (hidden.default, hidden.up, hidden.exclusive) == (False, False, True)
+    assert main.nodes[0].features == {"a", "b"}
+    assert main.nodes[0].free == Resources(3, 3500, 0, {"scratch": 3})
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", {}),
+        ("gres:gpu", {"gpu": 1}),
+        ("gres/gpu:a100:2", {"gpu": 2, "gpu:a100": 2}),
+        (
+            "gpu:a100:2(S:0-1),gpu:t4:1(IDX:0,2),shard:8",
+            {"gpu": 3, "gpu:a100": 2, "gpu:t4": 1, "shard": 8},
+        ),
+        ("gpu:(null):0(IDX:N/A)", {"gpu": 0}),
+        ("bandwidth:no_consume:4K", {"bandwidth": 4096}),
+        ("solver@db:2,viewer", {"solver@db": 2, "viewer": 1}),
+    ],
+)
+def test_resource_counts_as_slurms_releases_print_them(text, expected):
+    assert dict(values.counts(text)) == expected
