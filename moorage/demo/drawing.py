@@ -48,7 +48,7 @@ def plan_lines(scene: Scene, quote: Quote) -> list[str]:
 
 def _jobs(scene: Scene) -> Table:
     table = Table(box=None, padding=(0, 1, 0, 0), header_style="dim")
-    for header, width in (("job", 10), ("", 11), (" ".join(scene.nodes), None), ("steps", 7)):
+    for header, width in (("job", 11), ("", 11), (" ".join(scene.nodes), None), ("steps", 7)):
         table.add_column(header, no_wrap=True, width=width)
     table.add_column(no_wrap=True, max_width=24)
     for name, entry in scene.entries.items():

@@ -76,7 +76,7 @@ class Slurm:
             job = entry.job
             if job.restarts > self._preemptions.get(name, 0):
                 self._preemptions[name] = job.restarts
-                text = "preempted without a notice; it is requeued"
+                text = "has been preempted, without a notice; it is requeued"
                 scene.add(Moment(time.time(), name, text, in_handover=True))
             # Slurm holds a requeued job for two minutes. It is let go as Moorage lets its own go.
             held = job.state == "PENDING" and (job.eligible_at or 0) > time.time() + RELEASE_S
