@@ -44,7 +44,8 @@ class Planner(_Section, frozen=True):
     host: str = "localhost"
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 6830
     state_dir: str = "/var/lib/moorage"
-    poll: Time = Time(10)
+    # Each look is two requests to slurmctld.
+    poll: Time = Time(15)
 
     def __post_init__(self) -> None:
         if not 1 <= self.poll <= 30:

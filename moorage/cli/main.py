@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from moorage.cli import daemon, demo, plan, sandbox, status
+from moorage.cli import config, daemon, demo, plan, sandbox, status
 from moorage.errors import BadInputError, MoorageError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command()(status.why)
 app.command()(plan.plan)
 app.add_typer(sandbox.app, name="sandbox")
 app.add_typer(daemon.app, name="daemon")
+app.add_typer(config.app, name="config")
 
 
 def main() -> None:

@@ -41,7 +41,7 @@ def plugstack_line(plugin: Path, config: Config) -> str:
 def write_submit_module(folder: Path, config: Config) -> str:
     """Write the module and its table, and return the line that ends the site's job_submit.lua."""
     module = folder / "moorage_submit.lua"
-    shutil.copyfile(_SOURCES / "job_submit.lua", module)
+    _replace(module, (_SOURCES / "job_submit.lua").read_text())
     table = {
         "version": 1,
         "preemption": config.preemption.mode,
@@ -49,10 +49,16 @@ def write_submit_module(folder: Path, config: Config) -> str:
         "max_continue": config.time_limit.max_continue,
         "urgent": [asdict(urgent.rule()) for urgent in config.urgent],
     }
-    (folder / "moorage_policy.lua").write_text(
-        f"-- Generated from moorage.toml.\nreturn {_lua(table)}\n"
-    )
+    _replace(folder / "moorage_policy.lua", f"-- Made from moorage.toml.\nreturn {_lua(table)}\n")
     return f"pcall(dofile, {_lua(str(module))})"
+
+
+def _replace(path: Path, text: str) -> None:
+    """slurmctld may read the file at any moment, as SlurmUser."""
+    draft = path.with_suffix(".new")
+    draft.write_text(text)
+    draft.chmod(0o644)
+    draft.replace(path)
 
 
 def _lua(value: object) -> str:

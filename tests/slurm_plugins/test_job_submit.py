@@ -1,8 +1,10 @@
 """The Lua module, in a real slurmctld."""
 
 import getpass
+import os
 import signal
 import subprocess
+import time
 
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -69,8 +71,14 @@ def test_missing_right_is_refused_at_submit_and_on_modification(start_cluster):
     assert (job.field("Partition"), job.field("NumNodes")) == ("beam", "1")
 
 
-def test_urgency_that_is_switched_off_is_refused(start_cluster):
-    cluster = start_cluster(site={"preemption": {"mode": "off"}})
+def test_urgency_is_refused_once_the_site_has_switched_it_off(cluster):
+    cluster.sbatch("true", "--urgent=5m", "--hold")
+    etc = cluster.sandbox.folder / "etc"
+    (etc / "off.toml").write_text('[preemption]\nmode = "off"')
+    line = cluster.out("moorage", "config", "lua", etc, "--config", etc / "off.toml")
+    (etc / "job_submit.lua").write_text(line)
+    # Slurm compares whole seconds.
+    os.utime(etc / "job_submit.lua", (time.time() + 2,) * 2)
 
     assert "switched off" in refusal(cluster, "--urgent=5m")
 
