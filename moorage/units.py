@@ -61,7 +61,7 @@ def format_count(number: int, noun: str) -> str:
 def format_work(node_s: float) -> str:
     """`90 node-seconds` or `12.5 node-hours`."""
     if node_s < 3600:
-        return f"{node_s:,.0f} node-seconds"
+        return format_count(round(node_s), "node-second")
     return f"{node_s / 3600:,.1f} node-hours"
 
 

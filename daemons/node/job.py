@@ -39,7 +39,9 @@ class _Asking:
     since: float
     steps: set[int]
     clients: list[Client] = field(default_factory=list)
-    evicted_at: float | None = None
+    had_exit: bool = True
+    # Set once the job has been requeued.
+    hold_until: float | None = None
     # The last arguments of write_mark.
     written: object = None
 
@@ -94,8 +96,12 @@ class LocalJob:
             if mark.ask:
                 self.folder.write_notice(mark.reason, mark.deadline)
         self._asking.mark = mark
-        if mark.evicted and self._asking.evicted_at is None:
-            self._asking.evicted_at = now
+        if mark.evicted and self._asking.hold_until is None:
+            # Tasks that Slurm's TERM ends cannot outrun it; only those that had exited can.
+            self._asking.hold_until = now + (_TERM_ARRIVES_S if self._asking.had_exit else 0)
+        elif not mark.evicted:
+            statuses = (s for step in self.steps.values() for s in step.exit_statuses())
+            self._asking.had_exit = mark.ask != "library" or any(s is not None for s in statuses)
         self._notify(self._asking, now)
 
     def withdraw(self, now: float) -> None:
@@ -194,10 +200,10 @@ class LocalJob:
             return set()
         if mark.ask == "library" and not mark.wait:
             return set()
-        if asking.evicted_at is not None:
+        if asking.hold_until is not None:
             script = self.steps.get(BATCH_STEP)
             script_runs = script is not None and None in script.exit_statuses()
-            if not script_runs or now > asking.evicted_at + _TERM_ARRIVES_S:
+            if not script_runs or now >= asking.hold_until:
                 return set()
         unfinished = {client.step for client in asking.clients if not client.finished}
         return asking.steps | unfinished | {BATCH_STEP}

@@ -143,3 +143,6 @@ class Planner:
                 log.warning("%s", text)
             else:
                 self._journal.record(job, text)
+        except Exception:
+            # A fault of ours that one job brings out would otherwise recur at every restart.
+            log.exception("unexpected fault%s", f" with job {job}" if job else "")

@@ -82,7 +82,7 @@ class Desk:
 
     def _problems(self, survey: Survey) -> tuple[str, ...]:
         busy = {node for job in survey.jobs.values() for node in job.nodes}
-        silent = tuple(busy - survey.reports.connected())
+        silent = busy - survey.reports.connected()
         problems = [self._journal.fault]
         if silent:
             problems.append(

@@ -106,7 +106,7 @@ class Handovers:
         handover.cutoff = survey.now + min(survey.budget_s(handover.deadline), longest_s)
         handover.stage = "saving"
         self._journal.record(handover.job, f"plan: {explain.plan(clearing)}")
-        cause = f"for urgent job {handover.job}"
+        cause = _cause(handover)
         for victim, action in clearing.victims.items():
             job = survey.jobs[victim]
             handover.victims[victim] = Victim(job.restarts, action)
@@ -142,6 +142,9 @@ class Handovers:
                 self._close(handover, obstacle)
                 return
             handover.stage = "evicting"
+            for victim in victims:
+                # It may have been marked first for another urgent job.
+                survey.state.evictions[victim].cause = _cause(handover)
             self._evictions.bid_farewell(survey, victims)
             # The last moment at which a cancelled urgent job costs nobody anything.
             survey = self._look()
@@ -200,7 +203,7 @@ class Handovers:
         if job and job.started_at and job.nodes:
             spare_s = handover.deadline - job.started_at
             margin = f"{format_time(abs(spare_s))} {'before' if spare_s >= 0 else 'after'}"
-            nodes = hostlist(tuple(job.nodes))
+            nodes = hostlist(job.nodes)
             self._journal.record(handover.job, f"started on {nodes}, {margin} its deadline")
         else:
             self._journal.record(handover.job, "left the queue; no more is done for it")
@@ -224,3 +227,7 @@ class Handovers:
         machine = self._queries.machine()
         others = tuple(each for each in machine.reservations if each.name != reservation)
         return replace(machine, reservations=others)
+
+
+def _cause(handover: Handover) -> str:
+    return f"for urgent job {handover.job}"

@@ -49,7 +49,8 @@ class Limits:
         ready = [
             eviction.job
             for eviction in survey.state.evictions.values()
-            if eviction.job in wanted and eviction.wait and self._is_ready(survey, eviction)
+            if eviction.job in wanted or eviction.reason == "preemption"
+            if self._is_ready(survey, eviction)
         ]
         if ready:
             self._evictions.bid_farewell(survey, ready)
@@ -57,13 +58,15 @@ class Limits:
             self._evictions.observe(self._look())
 
     def _is_ready(self, survey: Survey, eviction: Eviction) -> bool:
-        if eviction.answer == "finished":
-            # Starting over would only repeat what it has finished.
+        job = survey.attempt(eviction.job, eviction.restarts)
+        # Starting over would only repeat what a job has finished.
+        if job is None or eviction.cancel or eviction.answer == "finished":
             return False
-        unasked = eviction.ask is None
-        return survey.now >= eviction.deadline or not (
-            unasked or self._evictions.is_saving(eviction.job)
-        )
+        if eviction.reason == "preemption":
+            # A victim must not time out while its hand-over waits for others.
+            return job.ends_at is not None and survey.now >= job.ends_at - REQUEUE_S
+        answered = eviction.ask is not None and not self._evictions.is_saving(job.id)
+        return answered or survey.now >= eviction.deadline
 
     def _warn(self, survey: Survey, job: Job, askable: bool) -> None:
         assert job.ends_at is not None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from moorage.slurm.commands import Commands, SlurmError
+from moorage.slurm.values import hostlist
 
 # job_submit.lua keeps other jobs out of reservations with this prefix.
 RESERVATION_PREFIX = "moorage_"
@@ -23,7 +24,7 @@ class Actions:
     def reserve(self, name: str, nodes: Sequence[str], uid: int, lease_s: float) -> None:
         self._run(
             *("scontrol", "create", "reservation", f"ReservationName={name}", "StartTime=now"),
-            *(f"EndTime={_after(lease_s)}", f"Nodes={','.join(nodes)}", f"Users={uid}"),
+            *(f"EndTime={_after(lease_s)}", f"Nodes={hostlist(nodes)}", f"Users={uid}"),
             # Without the last two, a lease that runs out kills or holds the urgent job.
             "Flags=IGNORE_JOBS,FLEX,NO_HOLD_JOBS_AFTER_END",
         )

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from functools import lru_cache
 
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
@@ -17,8 +18,8 @@ def node_names(hostlist: str) -> tuple[str, ...]:
     return tuple(NodeSet(hostlist, resolver=RESOLVER_NOGROUP))
 
 
-def hostlist(names: tuple[str, ...]) -> str:
-    """`n[1-4]`, for people."""
+def hostlist(names: Iterable[str]) -> str:
+    """As in `n[1-4]`."""
     return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
 
 

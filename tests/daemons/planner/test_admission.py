@@ -45,8 +45,8 @@ def test_nobody_is_evicted_for_a_job_that_cannot_start_anyway(start_cluster, fla
 
 def test_deadline_counts_from_becoming_eligible(cluster):
     victim = cluster.counter("-N2")
-    urgent = cluster.urgent("--hold", within="15s").wait_why("it is held")
-    wait_for(lambda: cluster.reported(victim.id).unsaved_seconds > 8, "its time to seem short")
+    urgent = cluster.urgent("--hold", within="25s").wait_why("it is held")
+    wait_for(lambda: cluster.reported(victim.id).unsaved_seconds > 18, "its time to seem short")
     cluster.out("scontrol", "release", urgent.id)
 
     assert "before its deadline" in urgent.wait("COMPLETED").wait_why("started on").why

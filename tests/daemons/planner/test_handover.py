@@ -36,15 +36,18 @@ def test_all_ranks_of_an_mpi_victim_stop_at_the_same_step(start_cluster):
     assert [victim.repeated_steps(rank) for rank in range(4)] == [[]] * 4
 
 
-def test_victim_that_hangs_is_requeued_at_the_cutoff_and_keeps_its_last_checkpoint(cluster):
-    """P1."""
-    victim = cluster.counter("-N2")
+def test_victim_that_hangs_is_requeued_at_the_cutoff_and_keeps_its_last_checkpoint(
+    start_cluster,
+):
+    """P1. It ignores TERM too, so Slurm takes its longest to clear the nodes."""
+    cluster = start_cluster(site={"preemption": {"launch_time": "6s"}})
+    victim = cluster.counter("-N2", script="trap '' TERM; python count.py")
     saved = victim.save()
     victim.touch("hang")
-    urgent = cluster.urgent(within="18s")
+    urgent = cluster.urgent("-N2", within="25s")
 
     victim.wait_log("hanging")
-    assert cluster.delay_of(urgent) < 18
+    assert cluster.delay_of(urgent) < 25
     victim.remove("hang")
     victim.wait_log("starts at", 2).finish()
     assert victim.starts() == [0, saved]
@@ -228,7 +231,7 @@ def test_two_urgent_jobs_share_a_victim_that_frees_enough_for_both(start_cluster
 
     second.wait("RUNNING")
     assert (wide.restarts, bystander.restarts) == (1, 0)
-    assert "lost no work" in wide.log
+    assert f"for urgent job {second.id}; it saved a checkpoint" in wide.log
 
 
 def test_heterogeneous_victim_is_requeued_whole(cluster):

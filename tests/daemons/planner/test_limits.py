@@ -38,3 +38,12 @@ def test_two_minute_job_is_told_why_and_by_when_and_runs_on(start_cluster):
     cluster.out("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
     job.wait_why("no longer to be stopped")
     assert job.finish().restarts == 0
+
+
+def test_victim_is_requeued_before_its_limit_while_another_still_saves(cluster):
+    short, slow = cluster.counter("--time=1"), cluster.counter()
+    slow.touch("deaf")
+    cluster.urgent("-N2", within="10m")
+
+    short.wait_log("lost no work", timeout_s=100).wait("PENDING")
+    assert (short.restarts, slow.restarts) == (1, 0)
