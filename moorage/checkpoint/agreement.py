@@ -39,6 +39,11 @@ class Agreement:
         self.badge = ranks.size - ranks.rank
         self._broken: str | None = None
 
+    @property
+    def is_broken(self) -> bool:
+        """Whether the ranks can never meet again."""
+        return bool(self._broken) or self._ranks.has_ended()
+
     @contextlib.contextmanager
     def meeting(self, call: Call, step: int = 0) -> Iterator[Ballot]:
         """Run the block, then meet. If it raised on any rank, this raises on all."""
@@ -75,14 +80,14 @@ class Agreement:
 
     def leave(self) -> None:
         """Tell the ranks that will meet next that this one is not coming back."""
-        if not self._broken and not self._ranks.has_ended():
+        if not self.is_broken:
             self._broken = "this rank has left"
             with contextlib.suppress(TimeoutError, CheckpointError):
                 self._ranks.largest([self.badge] + [0] * (5 + _VOTES), _LEAVING_S)
 
     def close(self) -> None:
         # Freeing a communicator is collective too.
-        if not self._broken and not self._ranks.has_ended():
+        if not self.is_broken:
             self._ranks.close()
 
 

@@ -93,6 +93,7 @@ class FlusherLink:
             save.settled.wait()
         except BaseException:
             self.hang_up()  # The flusher then drops the part that it has.
+            save.mark_reported()
             raise
 
     def close(self, timeout_s: float) -> None:

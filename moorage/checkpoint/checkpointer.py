@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self
 
-from moorage.checkpoint.agreement import Agreement, Call
+from moorage.checkpoint.agreement import Agreement, Ballot, Call
 from moorage.checkpoint.capture import Save
+from moorage.checkpoint.folder import folder_path
 from moorage.checkpoint.layout import Layout
 from moorage.checkpoint.log import say
 from moorage.checkpoint.notices import NoticeLine
@@ -70,6 +71,8 @@ class Checkpointer:
         self._pid = os.getpid()
         self._finalizer = weakref.finalize(self, _let_go, self._pid, self._writer, self._line)
         self._started = False
+        self._is_moving_state = False
+        self._has_ticked = False
         self._saved_at = time.monotonic()
         self._ticked_at: float | None = None
         self._tick_s: float | None = None
@@ -88,9 +91,10 @@ class Checkpointer:
             check_root(state)
         self._settle(Call.RESTORE)
         writer = self._writer
-        step, writer.damaged = restore_newest(
-            writer.folder, writer.directory, self._agreement, state
-        )
+        with self._moving_state():
+            step, writer.damaged = restore_newest(
+                writer.folder, writer.directory, self._agreement, state
+            )
         self._saved_at = self._ticked_at = time.monotonic()
         return step
 
@@ -98,13 +102,14 @@ class Checkpointer:
         """Capture `state`, which may change again on return. Waits for the previous save first."""
         step = _checked_step(step)
         self._start(Call.SAVE)
-        save = self._writer.new_save(step)
-        self._settle(Call.SAVE)
-        with self._agreement.meeting(Call.SAVE, step):
-            layout = Layout(Snapshot(state), self._agreement.rank)
-            link = self._writer.connect()
-        with self._writer.failing_together(), self._agreement.meeting(Call.SAVE, step):
-            self._writer.capture(link, save, layout)
+        with self._moving_state():
+            save = self._writer.new_save(step)
+            self._settle(Call.SAVE)
+            with self._agreement.meeting(Call.SAVE, step):
+                layout = Layout(Snapshot(state), self._agreement.rank)
+                link = self._writer.connect()
+            with self._meeting_over_save(Call.SAVE, step):
+                self._writer.capture(link, save, layout)
         self._saved_at = time.monotonic()
         return save
 
@@ -113,10 +118,15 @@ class Checkpointer:
         step = _checked_step(step)
         self._time_step()
         self._start(Call.TICK)
+        if not self._has_ticked:
+            self._has_ticked = True
+            # Otherwise a state that cannot be saved would first be noticed at a preemption.
+            with self._agreement.meeting(Call.TICK, step):
+                Snapshot(state)
         notice = self._line.notice
         if notice and not notice.wait and notice.id <= self._answered_id:
             notice = None
-        with self._writer.failing_together(), self._agreement.meeting(Call.TICK, step) as ballot:
+        with self._meeting_over_save(Call.TICK, step) as ballot:
             ballot.votes = [
                 self._writer.is_busy(),
                 self._every_s is not None and time.monotonic() - self._saved_at >= self._every_s,
@@ -160,6 +170,7 @@ class Checkpointer:
                 self._finalizer()
 
     def _close(self, *, finished: bool) -> None:
+        self._refuse_nested_call()
         if os.getpid() != self._pid or not self._finalizer.detach():
             return
         durable = False
@@ -180,6 +191,7 @@ class Checkpointer:
             raise CheckpointError("this Checkpointer is closed")
         if os.getpid() != self._pid:
             raise CheckpointError("this Checkpointer belongs to the process that made it")
+        self._refuse_nested_call()
         if self._started:
             return
         with self._agreement.meeting(call) as ballot:
@@ -196,10 +208,38 @@ class Checkpointer:
                 say(f"{error}; trying again at the first save")
         self._started = True
 
+    @contextlib.contextmanager
+    def _meeting_over_save(self, call: Call, step: int = 0) -> Iterator[Ballot]:
+        """A meeting at which a rank may bring word that the last save has failed."""
+        try:
+            with self._agreement.meeting(call, step) as ballot:
+                yield ballot
+        except CheckpointError:
+            # A rank that has left says nothing about the save: its flusher goes on without it.
+            if not self._agreement.is_broken:
+                self._writer.give_up_last()
+            raise
+
+    @contextlib.contextmanager
+    def _moving_state(self) -> Iterator[None]:
+        self._is_moving_state = True
+        try:
+            yield
+        finally:
+            self._is_moving_state = False
+
+    def _refuse_nested_call(self) -> None:
+        """It would wait for ever for the capture that it interrupted, or save half a restore."""
+        if self._is_moving_state:
+            raise CheckpointError(
+                "this Checkpointer is in the middle of a save or a restore; in a signal handler "
+                "or another thread, set a flag, and save from the loop"
+            )
+
     def _settle(self, call: Call) -> None:
         """Wait until the last save is durable on every rank; raise on all if it has failed."""
         while True:
-            with self._writer.failing_together(), self._agreement.meeting(call) as ballot:
+            with self._meeting_over_save(call) as ballot:
                 if self._writer.last:
                     self._writer.last.settled.wait(_MEET_S)
                 ballot.votes = [self._writer.is_busy()]
@@ -278,7 +318,7 @@ def _checked_directory(directory: str | os.PathLike[str] | None) -> str:
         raise CheckpointError(
             "no checkpoint directory; pass one to Checkpointer, or submit with --ckpt-dir=DIR"
         )
-    return os.path.abspath(path)
+    return folder_path(path)
 
 
 def _checked_every(every: Any) -> float | None:

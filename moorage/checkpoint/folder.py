@@ -6,6 +6,8 @@ import re
 import shutil
 from typing import NamedTuple, Self
 
+from moorage.errors import CheckpointError
+
 # All that is not a committed checkpoint lives under here.
 WORK = ".moorage"
 MANIFEST = "manifest.json"
@@ -14,6 +16,14 @@ SHARD_FILE = re.compile(r"rank-\d{5,}\.(?:safetensors|side)", re.ASCII)
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d{6,})-(\d{6,})", re.ASCII)
 _ATTEMPT = re.compile(r"attempt-(\d{6,})", re.ASCII)
+
+
+def folder_path(directory: str | os.PathLike[str]) -> str:
+    path = os.path.abspath(os.path.expanduser(directory))
+    # It would pass for an empty folder, and the run would start over.
+    if os.path.exists(os.path.join(path, shard_file(0, "safetensors"))):
+        raise CheckpointError(f"{path} is one checkpoint; name the folder that holds it")
+    return path
 
 
 def attempt_path(attempt: int) -> str:

@@ -1,13 +1,17 @@
 """How a job's ranks reach each other: not at all, by MPI, or by torch.distributed."""
 
+import contextlib
 import os
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, Protocol
 
 import numpy as np
 
+from moorage.checkpoint.log import say
 from moorage.errors import BadInputError, CheckpointError
 
 # Launchers' counts of tasks, innermost launcher first. SLURM_NTASKS is not among them: a batch
@@ -15,6 +19,8 @@ from moorage.errors import BadInputError, CheckpointError
 _TASK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 # Ranks that run in step meet within this, and are spared a sleep.
 _SPIN_S = 0.0005
+# Ranks seldom start further apart than this.
+_LONELY_S = 30.0
 
 
 class Ranks(Protocol):
@@ -52,7 +58,8 @@ class OneProcess:
 class MpiRanks:
     def __init__(self, comm: Any) -> None:
         self._mpi = sys.modules["mpi4py.MPI"]
-        self._comm = comm.Dup()
+        with _explaining_a_long_wait():
+            self._comm = comm.Dup()
         self.rank: int = comm.Get_rank()
         self.size: int = comm.Get_size()
 
@@ -97,7 +104,8 @@ class TorchRanks:
         self._torch = sys.modules["torch"]
         self._dist = sys.modules["torch.distributed"]
         # Gloo, whatever the job trains with: it needs no device, and sleeps while it waits.
-        self._group = self._dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        with _explaining_a_long_wait():
+            self._group = self._dist.new_group(backend="gloo", timeout=timedelta(days=1))
         self.rank: int = self._dist.get_rank()
         self.size: int = self._dist.get_world_size()
 
@@ -123,6 +131,21 @@ class TorchRanks:
 
     def close(self) -> None:
         self._dist.destroy_process_group(self._group)
+
+
+@contextlib.contextmanager
+def _explaining_a_long_wait() -> Iterator[None]:
+    """Saving under `if rank == 0:` is a habit, and would hang here without a word."""
+    hint = (
+        "still waiting for the other ranks to make their Checkpointer; every rank must make one, "
+        'unless it is given comm="self"'
+    )
+    timer = threading.Timer(_LONELY_S, say, [hint])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def ranks_for(comm: Any) -> Ranks:

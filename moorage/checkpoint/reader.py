@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 
 from moorage.checkpoint import manifest
-from moorage.checkpoint.folder import MANIFEST, SHARD_FILE, CheckpointId, Folder
+from moorage.checkpoint.folder import MANIFEST, SHARD_FILE, CheckpointId, Folder, folder_path
 from moorage.checkpoint.log import say
 from moorage.checkpoint.manifest import Array, Contents, DamagedError, Manifest
-from moorage.checkpoint.providers import UnsupportedError, array_provider
+from moorage.checkpoint.providers import Bytes, UnsupportedError, array_provider
 from moorage.checkpoint.providers.values import COLLECTIONS, MAPPINGS, VALUE_PROVIDERS
 from moorage.errors import CheckpointError
 
@@ -106,9 +106,24 @@ class ShardReader:
     def _array(self, entry: Array) -> Any:
         if entry.placement != "rank":
             raise UnsupportedError(f"it has a {entry.placement!r} array; upgrade Moorage")
+        provider = array_provider(entry.provider)
+        return provider.from_bytes(self._bytes(entry), entry.dtype, entry.shape)
+
+    def _bytes(self, entry: Array) -> Bytes:
         data = np.empty(entry.size_bytes, np.uint8)
         self._read_into(data.data, entry.file, entry.start)
-        return array_provider(entry.provider).from_bytes(data, entry.dtype, entry.shape)
+        return data
+
+    def are_equal(self, one: Any, other: Any) -> bool:
+        """Whether two nodes of the tree hold the same values."""
+        if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
+            if "array" not in one:
+                return all(self.are_equal(one[field], other[field]) for field in one)
+            first, second = self.entry(one["array"]), self.entry(other["array"])
+            return first is second or np.array_equal(self._bytes(first), self._bytes(second))
+        if isinstance(one, list) and isinstance(other, list):
+            return len(one) == len(other) and all(map(self.are_equal, one, other))
+        return bool(one == other)
 
 
 def none_is_whole(directory: str, faults: dict[str, str]) -> CheckpointError:
@@ -129,7 +144,7 @@ def load(directory: str | os.PathLike[str], step: int | None = None) -> dict[Any
     Models, optimizers and generators come back as their states. A checkpoint of several ranks
     comes back as `{rank: state}`. It only reads, so it is safe beside a running job.
     """
-    directory = os.fspath(directory)
+    directory = folder_path(directory)
     try:
         with contextlib.closing(Folder.at(directory)) as folder:
             while True:

@@ -51,6 +51,8 @@ class _Planner:
     def __init__(self, reader: ShardReader) -> None:
         self._reader = reader
         self._new_arrays: dict[int, Any] = {}
+        # Holds each target too, so that no address is seen twice by chance.
+        self._claims: dict[object, tuple[Any, Path, Any]] = {}
 
     def plan(self, target: Any, node: Any, path: Path) -> Step:
         try:
@@ -64,8 +66,11 @@ class _Planner:
             self._check_array(provider, target, node, path)
             if not provider.is_writable(target):
                 raise _misfit(path, "it is read-only, or a broadcast view")
+            self._claim_array(provider, target, node, path)
             return functools.partial(self._fill_array, provider, target, node)
         owner = object_provider_for(target)
+        if owner or isinstance(target, dict | list | set | deque | bytearray):
+            self._claim(id(target), target, node, path)
         if owner and kind == owner.name:
             if _is_a(target, "torch.nn", "Module"):
                 self._check_module(target, node["state"], path)
@@ -84,6 +89,20 @@ class _Planner:
         if isinstance(target, set | deque | bytearray) and isinstance(value, type(target)):
             return functools.partial(_replace_members, target, value)
         return lambda: value
+
+    def _claim(self, identity: object, target: Any, node: Any, path: Path) -> None:
+        """After `old = new = zeros(n)`, filling the second would silently overwrite the first."""
+        first, first_path, _ = self._claims.setdefault(identity, (node, path, target))
+        if first is not node and not self._reader.are_equal(first, node):
+            raise _misfit(
+                path,
+                f"it is the same object as {show(first_path)}, but the two were saved with "
+                "different values; start with a copy",
+            )
+
+    def _claim_array(self, provider: ArrayProvider, target: Any, node: Any, path: Path) -> None:
+        if provider.describe(target)[2]:
+            self._claim(provider.identity(target), target, node, path)
 
     def _check_array(self, provider: ArrayProvider, target: Any, node: Any, path: Path) -> None:
         if _kind(node) != provider.name:
@@ -113,8 +132,10 @@ class _Planner:
             if key not in saved:
                 raise _misfit((*path, key), "the checkpoint has no such key")
             provider = array_provider_for(value)
-            if provider and key in parameters and not hasattr(value, "materialize"):
-                self._check_array(provider, value, saved[key], (*path, key))
+            if provider and not hasattr(value, "materialize"):
+                if key in parameters:
+                    self._check_array(provider, value, saved[key], (*path, key))
+                self._claim_array(provider, value, saved[key], (*path, key))
 
     def _check_optimizer(self, optimizer: Any, node: Any, path: Path) -> None:
         groups = self._members(node).get("param_groups") if _kind(node) in MAPPINGS else None

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from moorage.checkpoint.attempt import FLUSH_WAIT_S, Attempt
 from moorage.checkpoint.capture import FlusherLink, Save
@@ -108,17 +108,12 @@ class Writer:
         if not link.is_open:
             save.raise_new_failure()
 
-    @contextlib.contextmanager
-    def failing_together(self) -> Iterator[None]:
+    def give_up_last(self) -> None:
         """Once any rank has raised over the last save, no other waits for it or raises again."""
-        try:
-            yield
-        except Exception:
-            if self.last:
-                self.last.mark_reported()
-                if self._link and not self.last.settled.wait(_HEAR_S):
-                    self._link.hang_up()
-            raise
+        if self.last:
+            self.last.mark_reported()
+            if self._link and not self.last.settled.wait(_HEAR_S):
+                self._link.hang_up()
 
     def is_busy(self) -> bool:
         """Whether the last save is still under way. Raises, once, if it has failed."""

@@ -9,6 +9,8 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
+
 from moorage.protocol import job, packets
 from tests.support import wait_for
 
@@ -104,3 +106,10 @@ class StandInDaemon:
         if self.flusher:
             self.flusher.kill()
             self.flusher.wait()
+
+
+def wait_until_stopped(daemon):
+    wait_for(lambda: daemon.flusher, "a flusher")
+    process = psutil.Process(daemon.flusher.pid)
+    wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the flusher to reach its trap")
+    return process

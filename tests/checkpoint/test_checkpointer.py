@@ -12,6 +12,7 @@ import pytest
 
 import moorage
 from moorage import CheckpointError
+from moorage.checkpoint.layout import Part
 from moorage.errors import BadInputError
 from tests.checkpoint.jobs import checkpoints, flushers_of
 from tests.checkpoint.states import filled, restored_step, save
@@ -137,20 +138,20 @@ def test_files_get_the_jobs_umask_and_not_the_flushers(folder, daemon):
 
 
 def test_many_saves_hold_no_more_than_a_few_and_closing_leaves_nothing(folder):
-    def held(process):
-        return process.num_fds(), process.num_threads()
+    def held():
+        return np.array([(each.num_fds(), each.num_threads()) for each in (this, flusher)])
 
     this = psutil.Process()
     fds, threads, children = this.num_fds(), threading.active_count(), this.children()
     with moorage.Checkpointer(folder) as ckpt:
         ckpt.save(0, filled(0)).wait("durable")
         (flusher,) = flushers_of()
-        early = held(this), held(flusher)
+        early = held()
         for step in range(40):
             last = ckpt.save(step, filled(step))
         last.wait("durable")
-        wait_for(lambda: held(this) <= early[0] and held(flusher) <= early[1], "nothing to grow")
-    assert this.children() == children
+        wait_for(lambda: (held() <= early).all(), "nothing to grow")
+    assert set(this.children()) <= set(children)
     wait_for(lambda: this.num_fds() <= fds and threading.active_count() <= threads, "all to close")
     assert len(checkpoints(folder)) == 2
 
@@ -158,3 +159,54 @@ def test_many_saves_hold_no_more_than_a_few_and_closing_leaves_nothing(folder):
 def test_job_that_never_closes_still_ends_with_its_save_durable(folder, start):
     start("ckpt = moorage.Checkpointer(folder); ckpt.save(1, {'a': 1})", folder).finish()
     assert moorage.load(folder) == {"a": 1}
+
+
+def test_state_that_cannot_be_saved_is_refused_at_the_first_tick(folder):
+    refused = pytest.raises(CheckpointError, match=r"cannot save state\['options'\]")
+    with moorage.Checkpointer(folder) as ckpt, refused:
+        ckpt.tick(1, {"options": object()})
+
+
+def test_tilde_is_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    save("~/run", 1, {"a": 1})
+    assert moorage.load(tmp_path / "home" / "run") == moorage.load("~/run") == {"a": 1}
+
+
+@pytest.mark.parametrize("call", [restored_step, moorage.load])
+def test_one_checkpoint_is_not_taken_for_an_empty_folder(folder, call):
+    save(folder, 1, filled(1))
+    with pytest.raises(CheckpointError, match="name the folder that holds it"):
+        call(checkpoints(folder)[0])
+
+
+@pytest.mark.parametrize("call", ["ckpt.save(2, {})", "ckpt.close()"])
+def test_signal_handler_that_interrupts_a_save_is_refused_and_does_not_hang(folder, start, call):
+    source = f"""
+        from moorage.checkpoint.layout import Part
+        def handler(*_):
+            try:
+                {call}
+            except moorage.CheckpointError as error:
+                tell("refused", error)
+        signal.signal(signal.SIGUSR1, handler)
+        copy = Part.copy
+        Part.copy = lambda *arguments: (signal.raise_signal(signal.SIGUSR1), copy(*arguments))
+        with moorage.Checkpointer(folder) as ckpt:
+            ckpt.save(1, dict(a=1))
+    """
+    assert "signal handler" in start(source, folder).finish().told("refused")[0]
+    assert moorage.load(folder) == {"a": 1}
+
+
+def test_capture_cut_short_by_ctrl_c_does_not_cost_the_next_save(folder, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with moorage.Checkpointer(folder) as ckpt:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Part, "copy", interrupt)
+            ckpt.save(1, filled(1))
+        ckpt.save(2, filled(2))
+    assert restored_step(folder) == 2

@@ -11,6 +11,7 @@ import pytest
 import moorage
 from moorage import CheckpointError
 from moorage.checkpoint import attempt
+from tests.checkpoint.daemon import wait_until_stopped
 from tests.checkpoint.jobs import checkpoints, debris, flushers_of, has_ended
 from tests.checkpoint.states import filled, restored_step, save
 from tests.support import wait_for
@@ -20,13 +21,6 @@ SAVE_AND_DIE = """
     ckpt.save(2, {"x": np.full(1000, 2.0)}).wait("captured")
     os.kill(os.getpid(), signal.SIGKILL)
 """
-
-
-def wait_until_stopped(daemon):
-    wait_for(lambda: daemon.flusher, "a flusher")
-    process = psutil.Process(daemon.flusher.pid)
-    wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the flusher to reach its trap")
-    return process
 
 
 def test_job_killed_at_each_packet_of_its_capture(folder, start):

@@ -55,8 +55,8 @@ def test_wait_outlasts_the_daemon_and_ends_with_the_renewed_lease(daemon, ckpt, 
     deliver(daemon, ckpt)
     tick = tick_in_background(1)
     daemon.wait_until_waiting()
-    first = deliver(daemon, ckpt, lease_s=0.5)
-    renewed = deliver(daemon, ckpt, lease_s=1)
+    first = deliver(daemon, ckpt, lease_s=2)
+    renewed = deliver(daemon, ckpt, lease_s=2.5)
     daemon.stop()
     tick.result(10)
     assert time.time() >= renewed.expires_at > first.expires_at
@@ -65,8 +65,12 @@ def test_wait_outlasts_the_daemon_and_ends_with_the_renewed_lease(daemon, ckpt, 
 def test_lapsed_notice_is_ignored_and_honoured_if_it_comes_back(
     folder, daemon, ckpt, tick_in_background
 ):
-    deliver(daemon, ckpt, lease_s=0.4)
-    ckpt.tick(1, filled(1))
+    deliver(daemon, ckpt)
+    tick = tick_in_background(1)
+    daemon.wait_until_waiting()
+    daemon.notify(lease_s=0)
+    tick.result(10)
+    daemon.wait_until_waiting(False)
     ckpt.tick(2, filled(2))
     assert len(checkpoints(folder)) == 1
     deliver(daemon, ckpt)

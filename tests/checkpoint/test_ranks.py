@@ -8,6 +8,7 @@ import pytest
 import moorage
 from moorage import CheckpointError
 from moorage.protocol.job import Finished, Withdrawn
+from tests.checkpoint.daemon import wait_until_stopped
 from tests.checkpoint.jobs import checkpoints, debris, flip_byte
 from tests.checkpoint.states import restore
 from tests.support import wait_for
@@ -241,3 +242,45 @@ def test_job_may_finalize_mpi_before_leaving_the_block(folder, start):
     """
     start(source, folder, ranks=2).finish()
     assert moorage.load(folder) == {0: {"rank": 0}, 1: {"rank": 1}}
+
+
+def test_rank_that_raises_does_not_cost_the_save_still_being_written(folder, start, new_daemon):
+    slow = new_daemon(trap=("stop", "fsync:"))
+    job = start(
+        """
+        from moorage.checkpoint import writer
+        writer._HEAR_S = 0
+        try:
+            with moorage.Checkpointer(folder, comm=comm) as ckpt:
+                save = ckpt.save(1, {"rank": rank})
+                if rank == 1:
+                    raise MemoryError
+                try:
+                    ckpt.tick(2, {})
+                finally:
+                    tell("heard", save.settled.wait(0.5))
+        except (MemoryError, moorage.CheckpointError):
+            pass
+        """,
+        folder,
+        ranks=2,
+        env={"SOCKETS": f",{slow.path}"},
+    )
+    job.wait_until_told("heard")
+    wait_until_stopped(slow).resume()
+    job.finish()
+    assert moorage.load(folder) == {0: {"rank": 0}, 1: {"rank": 1}}
+
+
+def test_rank_that_is_alone_in_making_a_checkpointer_says_what_it_waits_for(folder, start):
+    source = """
+        from moorage.checkpoint import ranks
+        ranks._LONELY_S = 0.1
+        while rank and not os.path.exists(folder):
+            time.sleep(0.01)
+        moorage.Checkpointer(folder, comm=comm).close()
+    """
+    job = start(source, folder, ranks=2)
+    wait_for(lambda: "every rank must make one" in job.errors, "the hint")
+    folder.mkdir()
+    job.finish()

@@ -194,3 +194,12 @@ def test_mismatch_is_named_and_nothing_is_changed(folder, change, fault):
         restore(folder, state)
     assert state["n"] == 0
     assert not state["a"].any()
+
+
+@pytest.mark.parametrize("make", [lambda n: np.full(2, n), lambda n: [n], random.Random])
+def test_one_object_in_two_places_cannot_take_two_values(folder, make):
+    save(folder, 1, {"new": make(1), "old": make(2)})
+    with pytest.raises(CheckpointError, match=r"state\['old'\].*same object as state\['new'\]"):
+        restore(folder, dict.fromkeys(["new", "old"], make(0)))
+    save(folder, 2, {"new": make(1), "old": make(1)})
+    assert restore(folder, dict.fromkeys(["new", "old"], make(0))) == 2

@@ -18,6 +18,7 @@ def training(seed):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5])
     return {
+        "scaler": torch.amp.GradScaler("cpu", growth_interval=2),
         "model": model,
         "optimizer": optimizer,
         "schedule": schedule,
@@ -28,10 +29,11 @@ def training(seed):
 def train(state, steps):
     for _ in range(steps):
         state["optimizer"].zero_grad()
-        state["model"](torch.randn(16, 4)).square().mean().backward()
-        state["optimizer"].step()
+        state["scaler"].scale(state["model"](torch.randn(16, 4)).square().mean()).backward()
+        state["scaler"].step(state["optimizer"])
+        state["scaler"].update()
         state["schedule"].step()
-    return bits([state["model"].state_dict(), state["optimizer"].state_dict()])
+    return bits([state[name].state_dict() for name in ("model", "optimizer", "scaler")])
 
 
 def test_fresh_model_and_optimizer_go_on_bit_equal_to_an_unbroken_run(folder):
@@ -136,3 +138,10 @@ def test_tensor_without_dense_data_is_refused(folder):
         for tensor in (torch.eye(2).to_sparse(), torch.empty(2, device="meta")):
             with pytest.raises(CheckpointError, match=r"cannot save state\['t'\]"):
                 ckpt.save(1, {"t": tensor})
+
+
+def test_best_weights_that_begin_as_the_models_own_do_not_overwrite_it(folder):
+    save(folder, 1, {"model": nn.Linear(2, 2), "best": nn.Linear(2, 2).state_dict()})
+    model = nn.Linear(2, 2)
+    with pytest.raises(CheckpointError, match=r"same object as state\['model'\]\['weight'\]"):
+        restore(folder, {"model": model, "best": model.state_dict()})
