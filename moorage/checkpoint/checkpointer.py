@@ -70,7 +70,7 @@ class Checkpointer:
             on_failure.pop_all()
         self._pid = os.getpid()
         self._finalizer = weakref.finalize(self, _let_go, self._pid, self._writer, self._line)
-        self._started = False
+        self._started = self._restored = False
         self._is_moving_state = False
         self._has_ticked = False
         self._saved_at = time.monotonic()
@@ -86,6 +86,7 @@ class Checkpointer:
 
     def restore(self, state: Any) -> int:
         """Fill `state` in place from the newest whole checkpoint. Returns its step, or 0."""
+        self._restored = True
         self._start(Call.RESTORE)
         with self._agreement.meeting(Call.RESTORE):
             check_root(state)
@@ -202,6 +203,11 @@ class Checkpointer:
             return
         with self._agreement.meeting(call):
             self._writer.check_shared()
+            if claims and not self._restored and self._writer.folder.checkpoints():
+                say(
+                    f"{printable(self._writer.directory)} holds checkpoints that were not "
+                    "restored, and new saves will replace them; call restore first to resume"
+                )
             try:
                 self._writer.connect()
             except CheckpointError as error:

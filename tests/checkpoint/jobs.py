@@ -27,14 +27,22 @@ if os.environ.get("SOCKETS"):
     os.environ["MOORAGE_SOCKET"] = os.environ["SOCKETS"].split(",")[rank]
 """
 _MPI_ENVIRONMENT = {
-    "OMPI_MCA_btl": "self,tcp",
-    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
+# mpirun listens on every address, so where that is allowed it gets a network with loopback alone.
+_PRIVATE_NETWORK = """
+import ctypes, fcntl, os, socket, struct, sys
+CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
+if ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0:
+    fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 
 
 class Job:
@@ -48,6 +56,7 @@ class Job:
         if ranks:
             require(shutil.which("mpirun"), "Open MPI")
             command = ["mpirun", "--oversubscribe", "-n", ranks, *command]
+            command = [sys.executable, "-c", _PRIVATE_NETWORK, *command]
         self._out, self._err = home / "out", home / "err"
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(

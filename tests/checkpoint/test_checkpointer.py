@@ -210,3 +210,12 @@ def test_capture_cut_short_by_ctrl_c_does_not_cost_the_next_save(folder, monkeyp
             ckpt.save(1, filled(1))
         ckpt.save(2, filled(2))
     assert restored_step(folder) == 2
+
+
+def test_saving_over_checkpoints_that_were_not_restored_is_not_silent(tmp_path, capfd):
+    for restores, warned in [(False, False), (True, False), (False, True)]:
+        with moorage.Checkpointer(tmp_path) as ckpt:
+            if restores:
+                ckpt.restore({})
+            ckpt.save(1, {})
+        assert ("were not restored" in capfd.readouterr().err) == warned
