@@ -56,6 +56,7 @@ class Node(_Section, frozen=True):
     run_dir: str = "/run/moorage"
     pool: Size = Size(4 << 30)
     pool_per_user: Size = Size(16 << 30)
+    pool_per_node: Size = Size(32 << 30)
 
 
 class Preemption(_Section, frozen=True):

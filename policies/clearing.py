@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from moorage.policies.cluster import Demand, Job, Machine, Partition
 from moorage.policies.preemption import KILL, Candidate, Option, Plan, cheapest_plans
 from moorage.policies.pricing import Price
+from moorage.policies.shapes import shapes
 from moorage.policies.usability import fits_beside_others, usable_nodes
 
 SAVE = "save"
@@ -51,20 +52,18 @@ def clear(
     budget_s: int,
     now: float,
 ) -> Clearing | Shortfall:
-    """The cheapest way to free the nodes. Only jobs in `prices` may be victims."""
+    """The cheapest way to free the nodes. `jobs` hold nodes; those in `prices` may be victims."""
     occupants: dict[str, list[str]] = defaultdict(list)
     for job in jobs:
-        # A completing job is leaving by itself.
-        if job.state not in ("PENDING", "COMPLETING"):
-            for node in job.nodes:
-                occupants[node].append(job.id)
+        for node in job.nodes:
+            occupants[node].append(job.id)
     outcomes = [
-        _clear_in(demand, machine.partitions[name], machine, occupants, prices, budget_s, now)
-        for name in demand.partitions
-        if name in machine.partitions
+        _clear_in(shape, partition, machine, occupants, prices, budget_s, now)
+        for partition in filter(None, map(machine.partitions.get, demand.partitions))
+        for shape in shapes(demand, partition)
     ]
     if clearings := [outcome for outcome in outcomes if isinstance(outcome, Clearing)]:
-        best = min(clearings, key=lambda c: (c.loss, len(c.victims), c.seconds))
+        best = min(clearings, key=lambda c: (c.loss, len(c.victims), c.seconds, len(c.nodes)))
         curve = _lower_edge([point for clearing in clearings for point in clearing.curve])
         return _ask_where_time_is_left(replace(best, curve=curve), prices, budget_s)
     shortfalls = [outcome for outcome in outcomes if isinstance(outcome, Shortfall)]
@@ -103,6 +102,7 @@ def _clear_in(
     free = blocks.pop((), [])
     need = demand.nodes + len(usable) * len(demand.required) - weight(free)
     members = list(blocks)
+    asleep = {node.name for node in usable if node.asleep}
     candidates = [
         _candidate(str(index), weight(blocks[jobs]), [prices[job] for job in jobs])
         for index, jobs in enumerate(members)
@@ -110,7 +110,8 @@ def _clear_in(
 
     def carry_out(plan: Plan) -> Clearing:
         freed = [node for victim in plan.victims for node in blocks[members[int(victim.id)]]]
-        nodes = sorted(free + freed, key=lambda node: node not in demand.required)[: demand.nodes]
+        by_merit = sorted(free + freed, key=lambda n: (n not in demand.required, n in asleep))
+        nodes = by_merit[: demand.nodes]
         victims: dict[str, str] = {}
         for victim in plan.victims:
             for job in members[int(victim.id)]:
@@ -124,7 +125,8 @@ def _clear_in(
     node_counts = 1 + demand.nodes - len(demand.required)
     clearings = [carry_out(plan) for plan in _plans(candidates, need, node_counts, budget_s)]
     best = min(clearings, key=lambda c: (c.loss, c.seconds))
-    spared = {job for jobs in members for job in jobs} - best.victims.keys()
+    rivals = members if len(demand.required) < demand.nodes else []
+    spared = {job for jobs in rivals for job in jobs} - best.victims.keys()
     curve = tuple((clearing.seconds, clearing.loss) for clearing in clearings)
     return replace(best, curve=curve, spared=tuple(sorted(spared)))
 

@@ -52,12 +52,15 @@ class Resources:
     disk_mb: int = 0
     # Counted both by name (`gpu`) and by type (`gpu:a100`).
     gres: Mapping[str, int] = field(default_factory=dict)
+    # Sockets, cores a socket and threads a core; zero where a job does not care.
+    layout: tuple[int, int, int] = (0, 0, 0)
 
     def covers(self, wanted: "Resources") -> bool:
         return (
             self.cpus >= wanted.cpus
             and self.memory_mb >= wanted.memory_mb
             and self.disk_mb >= wanted.disk_mb
+            and all(have >= want for have, want in zip(self.layout, wanted.layout, strict=True))
             and all(self.gres.get(name, 0) >= count for name, count in wanted.gres.items())
         )
 
@@ -66,6 +69,8 @@ class Resources:
 class Node:
     name: str
     up: bool = True
+    # Powered down, or on its way up.
+    asleep: bool = False
     features: frozenset[str] = frozenset()
     total: Resources = Resources()
     free: Resources = Resources()
@@ -97,12 +102,22 @@ class Machine:
 
 @dataclass(frozen=True)
 class Demand:
-    """What a pending job needs of the machine."""
+    """What a pending job needs of the machine. policies/shapes.py spreads it over nodes."""
 
+    # The fewest that will do.
     nodes: int
     partitions: tuple[str, ...]
     # As in Slurm, a memory of zero asks for all of a node's.
     per_node: Resources = Resources()
+    max_nodes: int | None = None
+    tasks: int = 1
+    cpus_per_task: int = 1
+    max_tasks_per_node: int | None = None
+    memory_per_cpu_mb: int = 0
+    gres_per_task: Mapping[str, int] = field(default_factory=dict)
+    gres_in_all: Mapping[str, int] = field(default_factory=dict)
+    # Whether its deadline leaves time for a node to boot.
+    waits_for_boot: bool = False
     exclusive: bool = True
     constraint: str = ""
     required: frozenset[str] = frozenset()

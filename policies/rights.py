@@ -1,6 +1,7 @@
 """Who may be urgent and who may be a victim. Each check gives its reason for a no, or None."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from moorage.policies.cluster import Job
@@ -55,15 +56,28 @@ def why_not_urgent(
     most = max(rule.max_nodes for rule in in_time)
     if nodes + nodes_held > most:
         return (
-            f"it needs {nodes} nodes, its user's other urgent jobs hold {nodes_held}, "
+            f"it needs {nodes} or more nodes, its user's other urgent jobs hold {nodes_held}, "
             f"and the site allows {most}"
         )
     return None
 
 
+def rightly_urgent(jobs: Iterable[Job], rules: Sequence[UrgentRule]) -> set[str]:
+    """The running urgent jobs that are within their users' rights, oldest first.
+
+    Slurm starts any job on idle nodes, and the flag alone must not shield one from preemption.
+    """
+    held: Counter[int] = Counter()
+    within = set()
+    running = (job for job in jobs if job.request.urgent_s is not None and job.started_at)
+    for job in sorted(running, key=lambda job: job.started_at or 0):
+        if why_not_urgent(job, len(job.nodes), held[job.uid], rules) is None:
+            held[job.uid] += len(job.nodes)
+            within.add(job.id)
+    return within
+
+
 def why_protected(job: Job, evictions: int, rule: VictimRule, now: float) -> str | None:
-    if job.request.urgent_s is not None:
-        return "it is urgent itself"
     if job.state != "RUNNING" or job.started_at is None:
         return f"it is {job.state.lower()}"
     if not _allows(rule.partitions, *job.partitions):

@@ -56,6 +56,7 @@ def usable_nodes(demand: Demand, partition: Partition, machine: Machine, now: fl
         node
         for node in partition.nodes
         if node.up
+        and (demand.waits_for_boot or not node.asleep)
         and node.name not in barred
         and node.total.covers(demand.per_node)
         and satisfies(node.features, demand.constraint)

@@ -1,8 +1,7 @@
 -- Checks Moorage's flags at submit, and records them where the user cannot edit them.
 --
--- The last line of the site's job_submit.lua loads it:
---     pcall(dofile, "/etc/moorage/moorage_submit.lua")
--- That wraps the site's two functions, which run first. The site's rules come from
+-- The site's job_submit.lua loads it with the line that `moorage config lua` prints. That wraps
+-- the site's two functions, which run first. The site's rules come from
 -- moorage_policy.lua in this folder, read once: nothing here does I/O under the controller's locks.
 
 local OPTION = "^[A-Z_]*SLURM_SPANK_OPTION_moorage_([%w_]+)=(.*)$"
@@ -75,6 +74,11 @@ end
 -- Slurm marks an unset number with a value near the top of its type.
 local function given(number, unset)
     return number ~= nil and number < unset and number or nil
+end
+
+local function most_nodes(job)
+    local most = given(job.max_nodes, slurm.NO_VAL)
+    return most ~= 0 and most or given(job.min_nodes, slurm.NO_VAL)
 end
 
 local function filled(text)
@@ -151,7 +155,7 @@ local function check_urgent(text, job, partitions)
         account = job.account or job.default_account,
         qos = job.qos or job.default_qos,
         partition = job.partition or default_partition(partitions),
-        nodes = given(job.min_nodes, slurm.NO_VAL),
+        nodes = most_nodes(job),
     })
     if policy.preemption == "observe" then
         slurm.log_user("%s", "moorage: this site only observes --urgent; the job queues as usual")
@@ -170,6 +174,9 @@ local function check_signal(text, job)
             .. "QUIT, ALRM, URG or XCPU, after B: for the batch shell")
     elseif text:upper():find("^B:") and not job.script then
         refuse("ckpt-signal", text, "B: means the batch shell, and only sbatch has one")
+    elseif not text:upper():find("^B:") and job.script and not job.script:find("[si]run") then
+        slurm.log_user("%s", "moorage: --ckpt-signal reaches only what srun starts; "
+            .. "write B: before the signal to send it to the script")
     end
 end
 
@@ -259,7 +266,7 @@ local function modify(change, job)
         set_record(change, record)
     end
     local urgent_s = tonumber(record:match("urgent=(%d+)") or "")
-    local nodes = given(change.min_nodes, slurm.NO_VAL)
+    local nodes = most_nodes(change)
     if urgent_s and (nodes or change.account or change.qos or change.partition) then
         authorise(urgent_s .. "s", urgent_s, {
             -- The job's record has no name until it starts.

@@ -165,8 +165,9 @@ class Cluster:
         return Job(self, job, folder)
 
     def counter(self, *flags, script="python count.py", user=None):
-        """A running job that uses the library."""
-        return self.sbatch(script, "--ckpt-dir=ckpt", *flags, user=user).wait_askable()
+        """A job that uses the library, and is past its first tick."""
+        job = self.sbatch(script, "--ckpt-dir=ckpt", *flags, user=user)
+        return job.wait_log("rank 0 step 2\n").wait_askable()
 
     def sleeper(self, *flags, user=None):
         """A running job that cannot checkpoint."""

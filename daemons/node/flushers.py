@@ -70,6 +70,8 @@ class Flushers:
         pools = 1 + sum(flusher.uid == peer.uid for flusher in self._flushers)
         if pools * self._bounds.pool > self._bounds.pool_per_user:
             raise MoorageError("your jobs on this node already use the site's pool_per_user")
+        if (1 + len(self._flushers)) * self._bounds.pool > self._bounds.pool_per_node:
+            raise MoorageError("the jobs on this node already use the site's pool_per_node")
         credentials = processes.credentials_of(peer.pid)
         if credentials.uid != peer.uid:
             raise MoorageError("the process that asked has gone")

@@ -1,6 +1,7 @@
 """Decides, for each pending urgent job, whether a hand-over begins, and records why not."""
 
 import contextlib
+from collections import Counter
 
 from moorage.daemons.planner import explain
 from moorage.daemons.planner.handovers import MAX_FAILED_HANDOVERS, Handovers
@@ -14,8 +15,14 @@ from moorage.slurm.commands import SlurmError
 from moorage.slurm.queries import Queries
 from moorage.units import format_time
 
-RETRY_S = 2
 CANNOT = "its deadline cannot be met as things stand"
+
+# Planning a job queries Slurm. So a job that must wait is planned less and less often, and only a
+# user's first few are planned at all.
+_FIRST_RETRY_S = 2
+_PLANNED_PER_USER = 8
+# The share of its deadline that may pass before a blocked job is seen to be free.
+_BLOCKED_POLL_SHARE = 0.05
 
 
 class Admission:
@@ -24,58 +31,85 @@ class Admission:
     ) -> None:
         self._journal, self._queries, self._actions = journal, queries, actions
         self._handovers = handovers
-        self._retry_at: dict[str, float] = {}
+        # For each job, when it is next planned and how long it last waited.
+        self._retries: dict[str, tuple[float, float]] = {}
+        self.next_look_at: float | None = None
 
-    def waiting(self, survey: Survey) -> list[Job]:
-        """The urgent jobs without a hand-over, earliest deadline first."""
-        jobs = [
+    def due(self, survey: Survey) -> list[Job]:
+        """The jobs to plan now, earliest deadline first. The others are told why they wait."""
+        waiting = [
             job
             for job in survey.jobs.values()
             if job.request.urgent_s is not None
             and job.state == "PENDING"
             and job.id not in survey.state.handovers
         ]
-        return sorted(jobs, key=survey.deadline_of)
+        earlier, self._retries = self._retries, {}
+        planned: Counter[int] = Counter()
+        due, looks = [], []
+        for job in sorted(waiting, key=survey.deadline_of):
+            if verdict := self._why_not_planned(survey, job, planned[job.uid]):
+                self._wait(job, verdict)
+                poll_s = max(_FIRST_RETRY_S, (job.request.urgent_s or 0) * _BLOCKED_POLL_SHARE)
+                begins_later = job.eligible_at is not None and job.eligible_at > survey.now
+                looks.append(job.eligible_at if begins_later else survey.now + poll_s)
+                continue
+            planned[job.uid] += 1
+            at, pause_s = earlier.get(job.id, (0, _FIRST_RETRY_S / 2))
+            if at <= survey.now:
+                due.append(job)
+                pause_s = min(2 * pause_s, survey.config.planner.poll)
+                at = survey.now + pause_s
+            self._retries[job.id] = (at, pause_s)
+            looks.append(at)
+        # A hand-over that fails at once must not be begun again at once.
+        self._retries |= {job: earlier[job] for job in earlier.keys() & survey.state.handovers}
+        self.next_look_at = min(filter(None, looks), default=None)
+        return due
 
-    def due(self, survey: Survey) -> list[Job]:
-        self._retry_at = {job: at for job, at in self._retry_at.items() if at > survey.now}
-        return [job for job in self.waiting(survey) if job.id not in self._retry_at]
+    def _why_not_planned(self, survey: Survey, job: Job, ahead: int) -> str | None:
+        """The reasons that need no query."""
+        history, mode = self._journal.history(job), survey.config.preemption.mode
+        if mode == "off":
+            return "urgent jobs are switched off at this site"
+        if mode == "observe" and history.verdict.startswith("observe"):
+            # It is planned once, because the plan drifts as the running jobs age.
+            return history.verdict
+        if blocked := why_blocked(job, survey.now):
+            return f"it cannot start yet, so nobody is evicted: {blocked}"
+        if job.reservation:
+            return "it is in a reservation, so it is left to Slurm"
+        if history.failed_handovers >= MAX_FAILED_HANDOVERS:
+            return f"{CANNOT}: evicting did not start it, so it is left to Slurm"
+        if refusal := survey.why_not_urgent(job, 1):
+            return f"it may not preempt: {refusal}"
+        if ahead >= _PLANNED_PER_USER:
+            return f"it waits behind {_PLANNED_PER_USER} urgent jobs of the same user"
+        return None
 
     def consider(self, survey: Survey, job: Job) -> bool:
         """Whether a hand-over was begun."""
-        self._retry_at[job.id] = survey.now + RETRY_S
-        history = self._journal.history(job)
-        mode = survey.config.preemption.mode
-        if mode == "off":
-            return self._wait(job, "urgent jobs are switched off at this site")
-        if blocked := why_blocked(job, survey.now):
-            return self._wait(job, f"it cannot start yet, so nobody is evicted: {blocked}")
-        if job.reservation:
-            return self._wait(job, "it is in a reservation, so it is left to Slurm")
-        if history.failed_handovers >= MAX_FAILED_HANDOVERS:
-            return self._wait(job, f"{CANNOT}: evicting did not start it, so it is left to Slurm")
         demand = self._queries.demand(job)
-        if refusal := survey.why_not_urgent(job, demand.nodes):
-            return self._wait(job, f"it may not preempt: {refusal}")
         licenses = self._queries.free_licenses() if demand.licenses else {}
         if obstacle := why_unplannable(demand, licenses):
             return self._wait(job, f"{CANNOT}: {obstacle}")
         deadline = survey.deadline_of(job)
         clearing = survey.clear(demand, self._queries.machine(), deadline)
+        nodes = clearing.need if isinstance(clearing, Shortfall) else len(clearing.nodes)
+        if refusal := survey.why_not_urgent(job, nodes):
+            return self._wait(job, f"it may not preempt: {refusal}")
         if isinstance(clearing, Shortfall):
             return self._wait(job, f"{CANNOT}: {explain.shortfall(survey, clearing)}")
-        if mode == "observe":
-            # Once, because the plan drifts as the running jobs age.
-            if not history.verdict.startswith("observe"):
-                self._wait(job, f"observe mode, so nothing is done; plan: {explain.plan(clearing)}")
-            return False
+        if survey.config.preemption.mode == "observe":
+            plan = explain.plan(clearing)
+            return self._wait(job, f"observe mode, so nothing is done; plan: {plan}")
         if clearing.victims and deadline - survey.now < survey.clearing_s:
             self._wait(
                 job,
                 f"its deadline cannot be promised: victims may take "
                 f"{format_time(survey.clearing_s)} to clear, so they get no time to save",
             )
-        history.verdict = ""
+        self._journal.history(job).verdict = ""
         self._handovers.begin(survey, job, demand, clearing)
         return True
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from moorage.config import Config, uid_of
-from moorage.daemons.planner.admission import RETRY_S, Admission
+from moorage.daemons.planner.admission import Admission
 from moorage.daemons.planner.desk import Desk
 from moorage.daemons.planner.evictions import Evictions
 from moorage.daemons.planner.handovers import Handovers
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 _HANDOVER_POLL_S = 0.5
 _NOTICE_POLL_S = 2
 _RESTART_POLL_S = 1
+_RETRY_S = 2
 # Every node daemon has redialled by then; before, a job that can save might look as if it cannot.
 _ROLL_CALL_S = 3
 
@@ -69,7 +70,7 @@ class Planner:
         log.info("listening on %s:%d", self._config.planner.host, self._config.planner.port)
         self._await_nodes()
         while True:
-            wait_s: float = RETRY_S
+            wait_s: float = _RETRY_S
             with self._attempt():
                 wait_s = self._step()
             self._journal.save()
@@ -117,7 +118,7 @@ class Planner:
         moments = [now + self._config.planner.poll, self._limits.next_notice_at]
         moments += [h.cutoff for h in state.handovers.values() if h.stage == "saving"]
         moments += [e.deadline for e in state.evictions.values() if e.deadline > survey.now]
-        moments += [max(now + RETRY_S, j.eligible_at or 0) for j in self._admission.waiting(survey)]
+        moments.append(self._admission.next_look_at)
         if state.handovers or any(e.stage != "marked" for e in state.evictions.values()):
             moments.append(now + _HANDOVER_POLL_S)
         if state.evictions or state.releases:

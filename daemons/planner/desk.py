@@ -186,13 +186,17 @@ def _summary(survey: Survey, job: Job) -> str:
     state = job.state.lower()
     if job.request.urgent_s is not None and job.started_at and job.nodes:
         waited_s = max(0, job.started_at - (job.eligible_at or job.started_at))
-        return (
+        started = (
             f"it is {state}, and started {format_time(waited_s)} after becoming eligible, "
             f"against a deadline of {format_time(job.request.urgent_s)}"
         )
+        if survey.why_protected(job) is None:
+            return f"{started}; being over its user's limit, it may be a victim"
+        return started
     if job.request.urgent_s is not None and job.state == "PENDING":
         if handover := survey.state.handovers.get(job.id):
-            return _handing_over(handover)
+            late = "its deadline has passed; " if survey.now > handover.deadline else ""
+            return late + _handing_over(handover)
         return (history and history.verdict) or "it is urgent, and has not been planned for yet"
     if job.state != "RUNNING":
         return f"it is {state}"

@@ -155,6 +155,9 @@ class Evictions:
             job = survey.jobs.get(job_id)
             if job and job.restarts <= release.restarts + 1 and survey.now < release.until:
                 leaving = job.restarts == release.restarts or job.state == "COMPLETING"
+                if release.note and not leaving:
+                    self._journal.record(job_id, release.note)
+                    release.note = ""
                 if job_id in held or leaving or not self._let_run(job, survey.now):
                     continue
             del self._releases[job_id]
@@ -183,12 +186,12 @@ class Evictions:
         for job_id, history in survey.state.jobs.items():
             job = survey.jobs.get(job_id) if history.note else None
             if job and job.state == "PENDING":
-                imminent |= survey.now < (job.eligible_at or 0) + _RESTARTS_WITHIN_S
+                imminent |= abs(survey.now - (job.eligible_at or 0)) < _RESTARTS_WITHIN_S
             elif job and job.state == "RUNNING" and survey.now > (job.started_at or 0) + _LAUNCH_S:
                 note, history.note = history.note, ""
                 with contextlib.suppress(SlurmError):
                     self._actions.tell(min(job.parts), note)
-            elif job:
+            elif job and job.state == "RUNNING":
                 imminent = True
         return imminent
 
@@ -233,7 +236,8 @@ class Evictions:
         if eviction.ask in ("signal", "command"):
             # If it exits all the same, its exit guard requeues it.
             until = eviction.deadline + self._lease_s
-            self._releases[eviction.job] = Release(eviction.restarts, until)
+            note = "requeued, because it exited after it had been asked to save"
+            self._releases[eviction.job] = Release(eviction.restarts, until, note)
 
     def _signal(self, survey: Survey, eviction: Eviction) -> None:
         due = eviction.ask in ("signal", "command") and eviction.stage == "marked"

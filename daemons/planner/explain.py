@@ -37,6 +37,8 @@ def choice(survey: Survey, clearing: Clearing, victim: str) -> str:
     cheapest = sorted(spared, key=lambda job: loss_of(spared[job], SAVE))[:_NAMED]
     if not cheapest:
         return f"{text}. No other job could have been chosen"
+    if survey.settings.private_jobs:
+        return f"{text}. No plan without it loses less"
     others = "; ".join(f"job {job} ({price(spared[job])})" for job in cheapest)
     return f"{text}. No plan without it loses less. Passed over: {others}"
 

@@ -14,6 +14,7 @@ from moorage.daemons.planner.state import Handover, Journal, Victim
 from moorage.daemons.planner.survey import Survey
 from moorage.policies.clearing import SAVE, Clearing
 from moorage.policies.cluster import Demand, Job, Machine
+from moorage.policies.shapes import shapes
 from moorage.policies.usability import usable_nodes, why_blocked
 from moorage.slurm.actions import RESERVATION_PREFIX, Actions, reservation_for
 from moorage.slurm.commands import SlurmError
@@ -26,6 +27,7 @@ MAX_FAILED_HANDOVERS = 3
 # Slurm's full scheduling pass runs once a minute by default.
 _START_WITHIN_S = 75
 _CLEAR_WITHIN_S = 900
+_CHECK_EVERY_S = 3
 
 
 class Handovers:
@@ -70,7 +72,7 @@ class Handovers:
 
         # Jobs may have started on the nodes before the reservation took hold; none can now.
         machine, survey = self._machine_without(name), self._look()
-        exact = replace(demand, required=frozenset(planned.nodes))
+        exact = replace(demand, required=frozenset(planned.nodes), max_nodes=len(planned.nodes))
         clearing = survey.clear(exact, machine, deadline)
         fresh = survey.jobs.get(job.id)
         if fresh is None or fresh.state != "PENDING":
@@ -92,9 +94,11 @@ class Handovers:
             self._close(handover, "its reservation was interrupted")
         elif survey.now > handover.expires_at or job.reservation != reservation_for(job.id):
             self._close(handover, "its reservation ran out or was taken away")
-        elif blocked := why_blocked(job, survey.now):
-            self._close(handover, blocked)
+        elif obstacle := why_blocked(job, survey.now) or _escaped_victim(survey, handover):
+            self._close(handover, obstacle)
         elif self._renew(survey, handover):
+            if survey.now > handover.deadline:
+                self._journal.record(job.id, "its deadline has passed; the hand-over goes on")
             if handover.stage == "starting":
                 self._await_start(survey, handover, job)
             elif survey.now >= handover.cutoff or not self._someone_is_saving(handover):
@@ -138,7 +142,7 @@ class Handovers:
     def _evict(self, survey: Survey, handover: Handover, job: Job) -> None:
         victims = [v for v, each in handover.victims.items() if survey.attempt(v, each.restarts)]
         if victims:
-            if obstacle := self._obstacle(survey, handover, job, victims):
+            if obstacle := self._lost_nodes(survey, handover, job):
                 self._close(handover, obstacle)
                 return
             handover.stage = "evicting"
@@ -158,45 +162,46 @@ class Handovers:
         handover.evicted_at = handover.busy_at = survey.now
         self._evictions.publish()
 
-    def _obstacle(
-        self, survey: Survey, handover: Handover, job: Job, victims: list[str]
-    ) -> str | None:
-        """What has changed since planning that would make these evictions useless or wrong."""
-        for victim in victims:
-            eviction = survey.state.evictions.get(victim)
-            if eviction is None:
-                return f"the notice to job {victim} ran out"
-            if not eviction.cancel and not survey.jobs[victim].requeueable:
-                return f"job {victim} can no longer be requeued"
-        return self._lost_nodes(survey, handover, job)
-
     def _lost_nodes(self, survey: Survey, handover: Handover, job: Job) -> str | None:
+        """What has changed since planning, so that these nodes would not start the job."""
         demand, machine = self._queries.demand(job), self._machine_without(reservation_for(job.id))
-        if demand.nodes != len(handover.nodes) or not demand.required <= set(handover.nodes):
-            return "its request has changed"
-        usable = {
-            node.name
+        reserved = set(handover.nodes)
+        losses = [
+            reserved - {node.name for node in usable_nodes(shape, partition, machine, survey.now)}
             for partition in filter(None, map(machine.partitions.get, demand.partitions))
-            for node in usable_nodes(demand, partition, machine, survey.now)
-        }
-        lost = tuple(node for node in handover.nodes if node not in usable)
+            for shape in shapes(replace(demand, waits_for_boot=True), partition)
+            if shape.nodes == len(reserved) and shape.required <= reserved
+        ]
+        if not losses:
+            return "its request has changed"
+        lost = min(losses, key=len)
         return f"it can no longer use {hostlist(lost)}" if lost else None
 
     def _await_start(self, survey: Survey, handover: Handover, job: Job) -> None:
-        clearing = any(
-            other.state == "COMPLETING" and not other.nodes.isdisjoint(handover.nodes)
+        leaving = [
+            other
             for other in survey.jobs.values()
-        )
-        if clearing and survey.now < handover.evicted_at + _CLEAR_WITHIN_S:
+            if other.state == "COMPLETING" and not other.nodes.isdisjoint(handover.nodes)
+        ]
+        if leaving and survey.now < handover.evicted_at + _CLEAR_WITHIN_S:
             handover.busy_at = survey.now
-        if survey.now - handover.evicted_at < survey.clearing_s:
+        # These checks query Slurm, and a hand-over is normally over before the first.
+        if survey.now - max(handover.evicted_at, handover.checked_at) < _CHECK_EVERY_S:
             return
+        handover.checked_at = survey.now
+        stuck = [other.id for other in leaving if survey.is_stuck(other)]
         if lost := self._lost_nodes(survey, handover, job):
             self._close(handover, lost)
+        elif stuck and self._could_go_elsewhere(survey, handover, job):
+            self._close(handover, f"job {stuck[0]} is stuck completing on its nodes")
         elif survey.now > handover.busy_at + _START_WITHIN_S:
             # The cause is unknown, so more victims would probably be wasted too.
             self._journal.history(job).failed_handovers = MAX_FAILED_HANDOVERS
             self._close(handover, f"Slurm did not start it on the freed nodes ({job.reason})")
+
+    def _could_go_elsewhere(self, survey: Survey, handover: Handover, job: Job) -> bool:
+        demand, machine = self._queries.demand(job), self._machine_without(reservation_for(job.id))
+        return isinstance(survey.clear(demand, machine, handover.deadline), Clearing)
 
     def _finish(self, handover: Handover, job: Job | None) -> None:
         job = job or self._queries.job(handover.job)
@@ -227,6 +232,17 @@ class Handovers:
         machine = self._queries.machine()
         others = tuple(each for each in machine.reservations if each.name != reservation)
         return replace(machine, reservations=others)
+
+
+def _escaped_victim(survey: Survey, handover: Handover) -> str | None:
+    for victim, each in handover.victims.items():
+        if job := survey.attempt(victim, each.restarts):
+            eviction = survey.state.evictions.get(victim)
+            if eviction is None:
+                return f"the notice to job {victim} ran out"
+            if not eviction.cancel and not job.requeueable:
+                return f"job {victim} can no longer be requeued"
+    return None
 
 
 def _cause(handover: Handover) -> str:

@@ -39,9 +39,10 @@ class Handover(msgspec.Struct):
     cutoff: float
     expires_at: float
     victims: dict[str, Victim] = {}
-    # When the nodes were last seen to be still clearing, and when that began.
-    busy_at: float = 0
+    # When its victims were evicted, its nodes last seen still clearing, and its plan last checked.
     evicted_at: float = 0
+    busy_at: float = 0
+    checked_at: float = 0
 
 
 class Eviction(msgspec.Struct):
@@ -73,6 +74,8 @@ class Release(msgspec.Struct):
 
     restarts: int
     until: float
+    # For its history, if that happens.
+    note: str = ""
 
 
 class History(msgspec.Struct):

@@ -1,8 +1,10 @@
 """Puts Slurm's state, the nodes' reports and the planner's memory together for the policies."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from moorage.config import Config
 from moorage.daemons.planner.reports import Reports
@@ -64,6 +66,8 @@ class Survey:
         return price(job, self.standing(job), self.config.saves.terms(), self.now)
 
     def why_protected(self, job: Job) -> str | None:
+        if job.id in self._rightly_urgent and job.state == "RUNNING":
+            return "it is urgent itself"
         history = self.state.jobs.get(job.id)
         evictions = history.evictions if history else 0
         return rights.why_protected(job, evictions, self.config.victims.rule(), self.now)
@@ -78,12 +82,11 @@ class Survey:
         ]
 
     def why_not_urgent(self, job: Job, nodes: int) -> str | None:
-        held = 0
-        for other in self.jobs.values():
-            if other.uid == job.uid and other.id != job.id and other.request.urgent_s is not None:
-                handover = self.state.handovers.get(other.id)
-                held += len(handover.nodes if handover else other.nodes)
-        return rights.why_not_urgent(job, nodes, held, self.urgent_rules())
+        return rights.why_not_urgent(job, nodes, self._urgent_nodes[job.uid], self.urgent_rules())
+
+    def is_stuck(self, job: Job) -> bool:
+        """Still completing long after it ended, as when its epilog hangs."""
+        return job.state == "COMPLETING" and self.now > (job.ends_at or self.now) + self.clearing_s
 
     def victim_prices(self) -> dict[str, Price]:
         prices = {}
@@ -93,8 +96,23 @@ class Survey:
         return prices
 
     def clear(self, demand: Demand, machine: Machine, deadline: float) -> Clearing | Shortfall:
-        jobs = list(self.jobs.values())
+        jobs = [j for j in self.jobs.values() if j.state != "COMPLETING" or self.is_stuck(j)]
+        demand = replace(demand, waits_for_boot=self.now + self.settings.boot_s <= deadline)
         return clear(demand, machine, jobs, self.victim_prices(), self.budget_s(deadline), self.now)
+
+    @cached_property
+    def _rightly_urgent(self) -> set[str]:
+        return rights.rightly_urgent(self.jobs.values(), self.urgent_rules())
+
+    @cached_property
+    def _urgent_nodes(self) -> Counter[int]:
+        """For each user, what their urgent jobs hold or are being given."""
+        held: Counter[int] = Counter()
+        for job in self.jobs.values():
+            handover = self.state.handovers.get(job.id)
+            if job.request.urgent_s is not None and job.state != "COMPLETING":
+                held[job.uid] += len(job.nodes or (handover.nodes if handover else ()))
+        return held
 
     def _discounted(self, job: Job, full: Price) -> Price:
         """A job that is leaving for another urgent job costs nothing more."""

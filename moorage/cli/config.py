@@ -21,6 +21,8 @@ def lua(
     """Write the submit module and its table of rights, and print the line that loads them."""
     site = config.load(config_path)
     try:
-        print(write_submit_module(folder.absolute(), site))
+        line = write_submit_module(folder.absolute(), site)
     except OSError as error:
         raise BadInputError(f"{folder}: {error.strerror}") from None
+    print("-- For job_submit.lua, after its functions and before a final `return`:")
+    print(line)

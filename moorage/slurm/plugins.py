@@ -39,7 +39,7 @@ def plugstack_line(plugin: Path, config: Config) -> str:
 
 
 def write_submit_module(folder: Path, config: Config) -> str:
-    """Write the module and its table, and return the line that ends the site's job_submit.lua."""
+    """Write the module and its table, and return the line for the site's job_submit.lua."""
     module = folder / "moorage_submit.lua"
     _replace(module, (_SOURCES / "job_submit.lua").read_text())
     table = {
@@ -50,7 +50,9 @@ def write_submit_module(folder: Path, config: Config) -> str:
         "urgent": [asdict(urgent.rule()) for urgent in config.urgent],
     }
     _replace(folder / "moorage_policy.lua", f"-- Made from moorage.toml.\nreturn {_lua(table)}\n")
-    return f"pcall(dofile, {_lua(str(module))})"
+    # Unprotected, a missing module would stop slurmctld.
+    complain = 'function(fault) slurm.log_error("moorage: %s", fault) end'
+    return f"xpcall(function() dofile({_lua(str(module))}) end, {complain})"
 
 
 def _replace(path: Path, text: str) -> None:

@@ -16,17 +16,21 @@ _JOB_FIELDS = (
     *("EndTime", "EligibleTime", "TimeLimit", "PriorityLong", "Dependency", "Reservation"),
     *("BatchFlag", "Requeue", "admin_comment"),
 )
+_LAYOUT = ("Sockets", "Cores", "Threads")
 _DEMAND_FIELDS = (
-    *("NumNodes", "NumCPUs", "NumTasks", "MinCpus", "MinMemory", "MinTmpDisk", "tres-alloc"),
-    *("tres-per-node", "tres-per-job", "tres-per-task", "OverSubscribe", "Feature", "ReqNodes"),
-    *("Contiguous", "Licenses"),
+    *("NumNodes", "NumCPUs", "MinCpus", "cpus-per-task", "NTPerNode", "NTPerCore", "NTPerSocket"),
+    *("MinMemory", "MinTmpDisk", "tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task"),
+    *("OverSubscribe", "Feature", "ReqNodes", "Contiguous", "Licenses", *_LAYOUT),
 )
 _NODE_FIELDS = (
     *("NodeList", "Partition", "Available", "OverSubscribe", "Time", "StateComplete"),
-    *("CPUsState", "Memory", "AllocMem", "Disk", "features_act", "Gres", "GresUsed"),
+    *("CPUsState", "Memory", "AllocMem", "Disk", "features_act", "Gres", "GresUsed", *_LAYOUT),
 )
-# Any other word in a node's state (down, drain, fail, powered_down...) makes it unusable.
-_USABLE_STATES = {"idle", "mixed", "allocated", "completing", "reserved", "planned", "cloud"}
+_ASLEEP_STATES = {"powered_down", "powering_up", "power_up"}
+# Any other word in a node's state (down, drain, fail, not_responding...) makes it unusable.
+_USABLE_STATES = _ASLEEP_STATES | {
+    *("idle", "mixed", "allocated", "completing", "reserved", "planned", "cloud", "dynamic_norm")
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Settings:
     """The parts of slurm.conf that bear on planning."""
 
     kill_wait_s: int
+    boot_s: int
     enforces_accounts: bool
     enforces_qos: bool
     private_jobs: bool
@@ -80,20 +85,14 @@ class Queries:
         rows = self._commands.table(only, _DEMAND_FIELDS) + self._commands.table(only, ["%x"])
         if len(rows) != 2:
             raise SlurmError(f"job {job.id} has left the queue")
-        row = rows[0] | rows[1]
-        nodes = max(1, int(row["NumNodes"].partition("-")[0]))
-        return Demand(
-            nodes=nodes,
-            partitions=job.partitions,
-            per_node=_per_node(row, nodes),
-            exclusive=row["OverSubscribe"] in ("NO", "USER", "MCS"),
-            constraint=row["Feature"],
-            required=frozenset(values.node_names(row["ReqNodes"])),
-            excluded=frozenset(values.node_names(row["%x"])),
-            contiguous=row["Contiguous"] == "1",
-            time_limit_s=job.time_limit_s,
-            licenses=values.counts(row["Licenses"]),
-        )
+        return _demand(job, rows[0] | rows[1], self._max_nodes(job))
+
+    def _max_nodes(self, job: Job) -> int | None:
+        """squeue shows a job that set no maximum as if it had. scontrol does not."""
+        text = self._commands.run("scontrol", "--oneliner", "show", "job", job.id)
+        # A job's name could imitate the field, but only to its own cost.
+        maxima = re.findall(r" NumNodes=\d+-(\d+) ", text)
+        return min(map(int, maxima), default=None)
 
     def machine(self) -> Machine:
         rows = defaultdict(list)
@@ -133,6 +132,7 @@ class Queries:
         enforced = config.get("AccountingStorageEnforce", "")
         return Settings(
             kill_wait_s=int(config["KillWait"].split()[0]),
+            boot_s=int(config["ResumeTimeout"].split()[0]),
             enforces_accounts="associations" in enforced,
             enforces_qos="qos" in enforced,
             private_jobs="jobs" in config.get("PrivateData", ""),
@@ -180,39 +180,66 @@ def _job(row: dict[str, str]) -> Job:
     )
 
 
-def _per_node(row: dict[str, str], nodes: int) -> Resources:
-    def share(total: int) -> int:
-        return math.ceil(total / nodes)
-
-    cpus = max(int(row["MinCpus"] or 1), share(int(row["NumCPUs"] or 1)))
+def _demand(job: Job, row: dict[str, str], max_nodes: int | None) -> Demand:
+    asked = values.pairs(row["tres-alloc"].replace(",", " "))
+    nodes = int(asked.get("node", 1))
     memory_mb = values.megabytes(row["MinMemory"])
     # squeue does not say whether that is per node or per CPU; the total tells.
-    total = values.pairs(row["tres-alloc"].replace(",", " "))
-    if values.megabytes(total.get("mem", "")) > 1.01 * memory_mb * int(total.get("node", 1)):
-        memory_mb *= cpus
-    gres = values.counts(row["tres-per-node"])
-    for name, count in values.counts(row["tres-per-job"]).items():
-        gres[name] = max(gres[name], share(count))
-    for name, count in values.counts(row["tres-per-task"]).items():
-        gres[name] = max(gres[name], count * share(int(row["NumTasks"] or 1)))
+    per_cpu = values.megabytes(asked.get("mem", "")) > 1.01 * memory_mb * nodes
+    if values.number(row["NTPerCore"]) or values.number(row["NTPerSocket"]):
+        # Slurm's own estimate, which is otherwise the most nodes that it would take.
+        nodes = int(row["NumNodes"])
+    cpus_per_task = values.number(row["cpus-per-task"]) or 1
+    gres_per_task = values.counts(row["tres-per-task"])
     # Later releases of Slurm list --cpus-per-task here too.
-    del gres["cpu"]
-    return Resources(cpus, memory_mb, values.megabytes(row["MinTmpDisk"]), dict(gres))
+    del gres_per_task["cpu"]
+    return Demand(
+        nodes=nodes,
+        partitions=job.partitions,
+        per_node=Resources(
+            cpus=values.number(row["MinCpus"]),
+            memory_mb=0 if per_cpu else memory_mb,
+            disk_mb=values.megabytes(row["MinTmpDisk"]),
+            gres=+values.counts(row["tres-per-node"]),
+            layout=_layout(row),
+        ),
+        max_nodes=max_nodes,
+        tasks=math.ceil((values.number(row["NumCPUs"]) or 1) / cpus_per_task),
+        cpus_per_task=cpus_per_task,
+        max_tasks_per_node=values.number(row["NTPerNode"]) or None,
+        memory_per_cpu_mb=memory_mb if per_cpu else 0,
+        gres_per_task=+gres_per_task,
+        gres_in_all=+values.counts(row["tres-per-job"]),
+        exclusive=row["OverSubscribe"] in ("NO", "USER", "MCS"),
+        constraint=row["Feature"],
+        required=frozenset(values.node_names(row["ReqNodes"])),
+        excluded=frozenset(values.node_names(row["%x"])),
+        contiguous=row["Contiguous"] == "1",
+        time_limit_s=job.time_limit_s,
+        licenses=values.counts(row["Licenses"]),
+    )
+
+
+def _layout(row: dict[str, str]) -> tuple[int, int, int]:
+    sockets, cores, threads = (values.number(row[name]) for name in _LAYOUT)
+    return sockets, cores, threads
 
 
 def _node(row: dict[str, str]) -> Node:
     _, idle_cpus, _, cpus = map(int, row["CPUsState"].split("/"))
     gres = values.counts(row["Gres"])
-    total = Resources(cpus, int(row["Memory"]), int(row["Disk"]), dict(gres))
+    total = Resources(cpus, int(row["Memory"]), int(row["Disk"]), dict(gres), _layout(row))
+    states = set(row["StateComplete"].lower().split("+"))
     return Node(
         name=row["NodeList"],
-        up=set(row["StateComplete"].lower().split("+")) <= _USABLE_STATES,
+        up=states <= _USABLE_STATES,
+        asleep=bool(states & _ASLEEP_STATES),
         features=frozenset(row["features_act"].split(",")),
         total=total,
-        free=Resources(
-            idle_cpus,
-            total.memory_mb - int(row["AllocMem"]),
-            total.disk_mb,
-            dict(gres - values.counts(row["GresUsed"])),
+        free=replace(
+            total,
+            cpus=idle_cpus,
+            memory_mb=total.memory_mb - int(row["AllocMem"]),
+            gres=dict(gres - values.counts(row["GresUsed"])),
         ),
     )

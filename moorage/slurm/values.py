@@ -27,6 +27,11 @@ def instant(text: str) -> float | None:
     return float(text) if text.isdecimal() else None
 
 
+def number(text: str) -> int:
+    """Zero for one that is unset, which Slurm prints as `*` or near the top of 16 bits."""
+    return int(text) if text.isdecimal() and text not in ("65534", "65535") else 0
+
+
 def limit_s(text: str) -> float | None:
     """None for UNLIMITED and the like."""
     try:

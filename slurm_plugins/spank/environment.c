@@ -20,14 +20,19 @@ bool inherited(spank_t spank, const char *variable, const char *value)
 static void expand_directory(spank_t spank, const char *pattern, FILE *out)
 {
 	uint32_t job = 0, array = 0, element = NO_VAL;
-	char cwd[PATH_MAX];
+	char base[PATH_MAX];
 	bool distinct = false;
 
 	spank_get_item(spank, S_JOB_ID, &job);
 	spank_get_item(spank, S_JOB_ARRAY_ID, &array);
 	spank_get_item(spank, S_JOB_ARRAY_TASK_ID, &element);
-	if (pattern[0] != '/' && getcwd(cwd, sizeof(cwd)))
-		fprintf(out, "%s/", cwd);
+	/* No shell expands the tilde in --ckpt-dir=~/run. */
+	if (!strncmp(pattern, "~/", 2) && !spank_getenv(spank, "HOME", base, sizeof(base))) {
+		fputs(base, out);
+		pattern++;
+	} else if (pattern[0] != '/' && getcwd(base, sizeof(base))) {
+		fprintf(out, "%s/", base);
+	}
 	for (const char *c = pattern; *c; c++) {
 		if (*c != '%' || !c[1] || !strchr("jAa%", c[1])) {
 			fputc(*c, out);
@@ -69,7 +74,7 @@ static void export_file(spank_t spank, const struct step *step, const char *vari
 	char path[PATH_MAX];
 	bool there = step->recorded && path_in_folder(step, name, path);
 
-	/* A script that touches the file must not fail on a node without a daemon. */
+	/* A script that touches the file must not fail because it could not be made. */
 	spank_setenv(spank, variable, there ? path : "/dev/null", 1);
 }
 

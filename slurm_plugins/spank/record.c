@@ -100,6 +100,21 @@ static const char *plain_signal(void)
 	return name ? name : "";
 }
 
+/* The daemon may not have run since the node booted. */
+static bool make_folder(const struct step *step)
+{
+	char jobs[PATH_MAX], run[PATH_MAX];
+	const char *paths[] = {run, jobs, step->folder};
+	const mode_t modes[] = {0755, 0711, 0711};
+
+	*strrchr(strcpy(jobs, step->folder), '/') = '\0';
+	*strrchr(strcpy(run, jobs), '/') = '\0';
+	for (int i = 0; i < 3; i++)
+		if (mkdir(paths[i], modes[i]) ? errno != EEXIST : chmod(paths[i], modes[i]) != 0)
+			return false;
+	return true;
+}
+
 void record_step(spank_t spank, struct step *step)
 {
 	char path[PATH_MAX];
@@ -107,8 +122,7 @@ void record_step(spank_t spank, struct step *step)
 	gid_t gid;
 
 	if (spank_get_item(spank, S_JOB_UID, &uid) || spank_get_item(spank, S_JOB_GID, &gid) ||
-	    !record_path(step, path) || (mkdir(step->folder, 0711) && errno != EEXIST) ||
-	    chmod(step->folder, 0711) || !make_stamp(step, "saved", uid, gid) ||
+	    !record_path(step, path) || !make_folder(step) || !make_stamp(step, "saved", uid, gid) ||
 	    !make_stamp(step, "finished", uid, gid))
 		return;
 	record_fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_NOFOLLOW | O_CLOEXEC, 0600);

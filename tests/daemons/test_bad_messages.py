@@ -39,7 +39,7 @@ def pids_of(cluster):
 
 
 def test_node_daemon_refuses_bad_packets_and_stray_descriptors(cluster):
-    victim, pids = cluster.counter("-N2").wait_log("starts at"), pids_of(cluster)
+    victim, pids = cluster.counter("-N2"), pids_of(cluster)
     daemon = psutil.Process(pids["node.n1"])
     descriptors = daemon.num_fds()
     path = str(cluster.sandbox.folder / "run" / "n1" / "node.sock")

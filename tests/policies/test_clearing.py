@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moorage.policies.clearing import SAVE, Clearing, Shortfall, clear, loss_of
-from moorage.policies.cluster import Demand, Job, Machine, Node, Partition
+from moorage.policies.cluster import Demand, Job, Machine, Node, Partition, Resources
 from moorage.policies.preemption import KILL
 from moorage.policies.pricing import SaveTerms, Standing, price
 
@@ -14,7 +14,9 @@ HOUR = 3600
 
 
 def machine(count):
-    return Machine({"p": Partition("p", tuple(Node(f"n{n}") for n in range(count)))})
+    return Machine(
+        {"p": Partition("p", tuple(Node(f"n{n}", total=Resources(1)) for n in range(count)))}
+    )
 
 
 def job(name, nodes, age_s=10 * HOUR):

@@ -3,7 +3,13 @@ from dataclasses import replace
 import pytest
 
 from moorage.policies.cluster import Job, Request
-from moorage.policies.rights import UrgentRule, VictimRule, why_not_urgent, why_protected
+from moorage.policies.rights import (
+    UrgentRule,
+    VictimRule,
+    rightly_urgent,
+    why_not_urgent,
+    why_protected,
+)
 
 RUNNING = Job("1", user="ana", account="beam", qos="low", partitions=("batch",), started_at=0)
 URGENT = replace(RUNNING, request=Request(urgent_s=60))
@@ -12,7 +18,6 @@ URGENT = replace(RUNNING, request=Request(urgent_s=60))
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"request": Request(urgent_s=0)}, "urgent itself"),
         ({"state": "SUSPENDED"}, "it is suspended"),
         ({"partitions": ("batch", "gpu")}, "partition is not preemptible"),
         ({"qos": "high"}, "QOS is not preemptible"),
@@ -46,3 +51,17 @@ def test_wide_rule_with_a_long_notice_does_not_widen_a_quick_one():
 
     assert "the site allows 2" in why_not_urgent(URGENT, 50, 0, rules)
     assert why_not_urgent(replace(URGENT, request=Request(600)), 50, 0, rules) is None
+
+
+def test_only_the_oldest_urgent_jobs_within_the_limit_are_shielded():
+    jobs = [
+        replace(URGENT, id=name, started_at=started_at, parts={0: tuple(nodes)})
+        for name, started_at, nodes in [
+            ("new", 4, "f"),
+            ("old", 1, "ab"),
+            ("wide", 2, "cd"),
+            ("fits", 3, "e"),
+        ]
+    ]
+
+    assert rightly_urgent([*jobs, RUNNING], [UrgentRule(3)]) == {"old", "fits"}

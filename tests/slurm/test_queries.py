@@ -3,6 +3,7 @@
 import pytest
 
 from moorage.policies.cluster import Resources
+from moorage.policies.shapes import shapes
 from moorage.slurm import values
 from moorage.slurm.commands import Commands
 from moorage.slurm.queries import Queries
@@ -25,12 +26,19 @@ def test_demands_and_nodes_are_read_whatever_the_callers_defaults(start_cluster)
         job = cluster.sbatch("true", "--hold", *flags)
         return queries.demand(queries.jobs()[job.id])
 
-    assert demand("-n6", "--mem=1G").nodes == 2
-    assert demand("-n6", "--mem=1G").per_node == Resources(3, 1024)
-    assert demand("-N2", "-n4", "--mem-per-cpu=300").per_node == Resources(2, 600)
-    assert demand("-N2-3", "--mem=10", "--gres=scratch:3").per_node == Resources(
-        1, 10, 0, {"scratch": 3}
+    def shape(*flags):
+        (only,) = shapes(demand(*flags), queries.machine().partitions["main"])
+        return only.nodes, only.per_node
+
+    assert shape("-n6", "--mem=1G") == (2, Resources(3, 1024))
+    assert shape("-N2", "-n4", "--mem-per-cpu=300") == (2, Resources(2, 600))
+    assert shape("-n6", "--ntasks-per-node=2", "--mem=1") == (3, Resources(2, 1))
+    assert shape("-n2", "-c3", "--sockets-per-node=2") == (2, Resources(3, layout=(2, 0, 0)))
+    assert shape("-N1-2", "--mem=10", "--gres=scratch:3") == (
+        1,
+        Resources(1, 10, 0, {"scratch": 3}),
     )
+    assert (demand("-n4").max_nodes, demand("-N1", "-n4").max_nodes) == (None, 1)
     fussy = demand("-N2", "-wn1", "-xn3", "-Ca&b", "--exclusive", "-t90")
     assert (fussy.required, fussy.excluded, fussy.constraint) == ({"n1"}, {"n3"}, "a&b")
     assert (fussy.exclusive, fussy.time_limit_s, demand().exclusive) == (True, 5400, False)
@@ -40,7 +48,7 @@ def test_demands_and_nodes_are_read_whatever_the_callers_defaults(start_cluster)
     assert (main.default, main.up, main.exclusive, main.max_time_s) == (True, True, False, 7200)
     assert (hidden.default, hidden.up, hidden.exclusive) == (False, False, True)
     assert main.nodes[0].features == {"a", "b"}
-    assert main.nodes[0].free == Resources(3, 3500, 0, {"scratch": 3})
+    assert main.nodes[0].free == Resources(3, 3500, 0, {"scratch": 3}, (4, 1, 1))
 
 
 @pytest.mark.parametrize(

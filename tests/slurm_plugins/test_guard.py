@@ -129,6 +129,7 @@ def test_victim_that_exits_after_the_urgent_job_was_cancelled_comes_back(cluster
     victim.touch("go")
 
     assert victim.wait("COMPLETED").restarts == 1
+    assert "requeued, because it exited" in victim.why
 
 
 def test_guard_lets_go_of_a_program_that_reported_finishing(cluster):

@@ -51,6 +51,8 @@ def test_bad_values_are_refused_at_submit_with_the_reason(start_cluster):
     assert "not a time" in refusal(cluster, "--urgent=5x", command="salloc")
     assert "only sbatch has one" in refusal(cluster, "--ckpt-signal=B:USR1", command="srun")
     assert cluster.out("squeue", "-h") == ""
+    warned = cluster.run("sbatch", "--hold", "--ckpt-signal=USR1", "--wrap=./solver")
+    assert (warned.returncode, "reaches only what srun starts" in warned.stderr) == (0, True)
 
 
 def test_missing_right_is_refused_at_submit_and_on_modification(start_cluster):
@@ -61,7 +63,7 @@ def test_missing_right_is_refused_at_submit_and_on_modification(start_cluster):
     cluster = start_cluster(site={"urgent": rules}, slurm_conf=TWO_PARTITIONS)
     assert f"user {ME} may not run urgent jobs" in refusal(cluster, "--urgent=5m")
     assert "may not run urgent jobs" in refusal(cluster, "--urgent=5m", "-pbeam,main")
-    assert "may have at most 1" in refusal(cluster, "--urgent=5m", "-pbeam", "-N2")
+    assert "may have at most 1" in refusal(cluster, "--urgent=5m", "-pbeam", "-N1-2")
     assert "may ask for is 60s" in refusal(cluster, "--urgent=30s", "-pbeam")
 
     job = cluster.sbatch("true", "--urgent=5m", "-pbeam", "--hold")
@@ -107,6 +109,7 @@ end
 function slurm_job_modify() return slurm.SUCCESS end
 """
         + script.read_text()
+        + "return slurm.SUCCESS\n"
     )
     cluster.sandbox.start("slurmctld")
 

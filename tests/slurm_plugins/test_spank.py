@@ -1,6 +1,8 @@
 """The SPANK plugin's flags and environment, and that jobs without the flags never notice it."""
 
 import os
+import pwd
+import shutil
 import signal
 
 import pytest
@@ -34,9 +36,20 @@ def test_array_elements_never_share_a_folder(cluster, pattern, expected):
 
 
 def test_flags_reach_a_job_that_exports_nothing(cluster):
-    job = cluster.sbatch("echo $MOORAGE_CKPT_DIR", "--export=NONE", "--ckpt-dir=/c")
+    job = cluster.sbatch("echo $MOORAGE_CKPT_DIR", "--export=NONE", "--ckpt-dir=~/c")
 
-    assert job.wait("COMPLETED").log == "/c\n"
+    assert job.wait("COMPLETED").log == f"{pwd.getpwuid(os.getuid()).pw_dir}/c\n"
+
+
+def test_job_that_starts_before_the_node_daemon_ever_has_can_be_asked_later(cluster):
+    cluster.sandbox.kill("node.n1")
+    shutil.rmtree(cluster.sandbox.folder / "run" / "n1")
+    victim = cluster.sbatch("python count.py", "-N2", "--ckpt-dir=c").wait_log("starts at")
+    cluster.sandbox.start("node.n1")
+
+    victim.wait_askable()
+    cluster.urgent().wait("COMPLETED")
+    assert "lost no work" in victim.log
 
 
 def test_job_submitted_from_a_job_inherits_no_flag(cluster):
@@ -133,4 +146,5 @@ def test_plain_jobs_run_when_neither_plugin_loads(cluster):
     cluster.sandbox.start("slurmctld")
 
     assert cluster.sbatch("srun echo step", "-N2").wait("COMPLETED").log.count("step\n") == 2
+    assert "moorage_submit.lua" in cluster.daemon_log("slurmctld")
     wait_for(lambda: cluster.node_states() == {"idle"}, "idle nodes")

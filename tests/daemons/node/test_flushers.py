@@ -114,7 +114,7 @@ def test_victim_whose_save_fails_is_requeued_and_resumes_from_the_one_before(clu
 
 
 def test_job_saves_on_and_can_be_asked_again_after_its_node_daemon_restarts(cluster):
-    victim = cluster.counter("-N2").wait_log("starts at")
+    victim = cluster.counter("-N2")
     os.kill(cluster.sandbox.pid("node.n1"), signal.SIGKILL)
     victim.touch("save")
     victim.wait_log("saved")

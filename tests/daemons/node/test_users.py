@@ -179,7 +179,7 @@ def test_user_past_the_sites_pool_gets_a_flusher_inside_the_job(start_cluster, p
         site={"node": {"pool": "64M", "pool_per_user": "64M"}},
         slurm_conf={"PartitionName=main": "Nodes=ALL Default=YES"},
     )
-    jobs = [cluster.counter(user=user).wait_log("starts at") for user in (ALICE, ALICE, BOB)]
+    jobs = [cluster.counter(user=user) for user in (ALICE, ALICE, BOB)]
 
     assert ["pool_per_user" in job.log for job in jobs] == [False, True, False]
     assert all(job.save() for job in jobs)

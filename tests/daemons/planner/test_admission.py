@@ -1,5 +1,7 @@
 """Which nodes an urgent job is given on real Slurm, and when nobody is evicted for it."""
 
+import re
+
 import pytest
 
 from tests.support import wait_for
@@ -125,9 +127,91 @@ def test_users_urgent_jobs_together_stay_within_the_sites_node_limit(start_clust
     cluster.urgent(script="exec sleep 300").wait("RUNNING")
 
     cluster.urgent().wait_why("other urgent jobs hold 1, and the site allows 1")
-    # Submit cannot know how many nodes this takes; the planner can.
-    cluster.urgent("-n8").wait_why("it needs 2 nodes")
     assert sorted(victim.restarts for victim in victims) == [0, 1]
+
+
+def test_urgent_job_over_its_users_limit_neither_preempts_nor_is_shielded(start_cluster):
+    cluster = start_cluster(site={"urgent": [{"users": ["*"], "max_nodes": 1}]})
+    # Submit cannot know how many nodes these take; the planner can.
+    squatter = cluster.urgent("-n8", script="exec sleep 300").wait("RUNNING")
+    assert "it may be a victim" in squatter.why
+    cluster.out("scancel", squatter.id)
+    running = cluster.sleeper("-N2")
+
+    cluster.urgent("-n8").wait_why("it needs 2 or more nodes")
+    assert untouched(running)
+
+
+def test_job_with_a_range_of_nodes_evicts_only_for_its_minimum(start_cluster):
+    cluster = start_cluster(3)
+    running = [cluster.sleeper() for _ in range(3)]
+
+    cluster.urgent("-N1-3", "-n3").wait("COMPLETED")
+    assert sorted(job.restarts for job in running) == [0, 0, 1]
+
+
+def test_job_takes_small_nodes_or_a_large_one_as_its_request_allows(start_cluster):
+    large = {"NodeName=n1": "CPUs=8 Sockets=1 CoresPerSocket=8"}
+    cluster = start_cluster(3, slurm_conf=large, site={"victims": {"may_cancel": False}})
+    cluster.sleeper("-wn1", "--no-requeue")
+    small = cluster.sleeper("-N2")
+
+    for flags in (["--cores-per-socket=4"], ["-N1", "-n8"]):
+        cluster.out("scancel", cluster.urgent(*flags).wait_why("only 0 can be freed").id)
+    assert untouched(small)
+    assert cluster.urgent("-n8").wait("COMPLETED").field("NodeList") == "n[2-3]"
+
+
+def test_node_stuck_in_its_epilog_is_given_up_for_another(start_cluster, public_folder):
+    epilog = public_folder / "epilog"
+    epilog.write_text('#!/bin/sh\n[ "$SLURM_JOB_ID" != 1 ] || exec sleep 300\n')
+    epilog.chmod(0o755)
+    cluster = start_cluster(slurm_conf={"Epilog": str(epilog)})
+    stuck, running = cluster.sleeper(), cluster.sleeper()
+    cluster.out("scancel", stuck.id)
+
+    cluster.urgent().wait("COMPLETED")
+    assert (stuck.state, running.restarts) == ("COMPLETING", 1)
+
+
+def test_powered_down_node_is_woken_if_there_is_time_and_nobody_is_evicted(start_cluster):
+    saving = {"SuspendProgram": "/bin/true", "ResumeProgram": "/bin/true", "SuspendTime": "9999"}
+    cluster = start_cluster(slurm_conf=saving | {"SuspendTimeout": "1", "ResumeTimeout": "300"})
+    cluster.sleeper("-wn1")
+    cluster.out("scontrol", "update", "NodeName=n2", "State=POWER_DOWN")
+    wait_for(lambda: "idle~" in cluster.node_states(), "n2 to power down")
+
+    assert cluster.json("plan", "--nodes=1", "--within=10m")["nodes"] == ["n2"]
+    assert cluster.json("plan", "--nodes=1", "--within=1m")["nodes"] == ["n1"]
+
+
+def test_crowd_of_urgent_jobs_that_must_wait_costs_few_queries(start_cluster):
+    cluster = start_cluster(1, site={"victims": {"partitions": []}})
+    cluster.sleeper()
+    cluster.sandbox.kill("planner")
+    crowd = [cluster.urgent() for _ in range(40)]
+    cluster.out("sdiag", "--reset")
+    cluster.restart("planner")
+
+    crowd[-1].wait_why("it waits behind 8 urgent jobs")
+    crowd[7].wait_why("cannot be met")
+    plans = re.search(r"REQUEST_NODE_INFO .* count:(\d+)", cluster.out("sdiag"))
+    assert 8 <= int(plans[1]) < 40
+
+
+def test_victim_that_stops_being_requeueable_is_replaced_at_once(start_cluster):
+    cluster = start_cluster(site={"victims": {"may_cancel": False}})
+    jobs = [cluster.counter(), cluster.counter()]
+    for job in jobs:
+        job.touch("deaf")
+    urgent = cluster.urgent(within="5m")
+    (dodger,) = wait_for(lambda: [job for job in jobs if "notice" in job.log], "a notice")
+    (other,) = [job for job in jobs if job is not dodger]
+    cluster.out("scontrol", "update", f"JobId={dodger.id}", "Requeue=0")
+    other.remove("deaf")
+
+    assert cluster.delay_of(urgent) < 60
+    assert "lost no work" in other.log
 
 
 def test_rule_by_account_gives_no_right_where_slurm_does_not_enforce_accounts(start_cluster):
