@@ -139,7 +139,8 @@ def read_table(path: Path) -> dict[str, object]:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
         raise BadInputError(
-            f"{path}: no such file; name the site's moorage.toml with --config or {PATH_VARIABLE}"
+            f"{path}: no such file; name the site's moorage.toml with --config or {PATH_VARIABLE}, "
+            "or for a sandbox use `moorage sandbox exec`"
         ) from None
     except OSError as error:
         raise BadInputError(f"{path}: {error.strerror}") from None

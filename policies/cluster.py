@@ -84,6 +84,8 @@ class Partition:
     default: bool = False
     exclusive: bool = False
     max_time_s: float | None = None
+    min_nodes: int = 0
+    max_nodes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,14 @@ class Demand:
     tasks: int = 1
     cpus_per_task: int = 1
     max_tasks_per_node: int | None = None
+    max_tasks_per_socket: int | None = None
+    max_tasks_per_core: int | None = None
     memory_per_cpu_mb: int = 0
     gres_per_task: Mapping[str, int] = field(default_factory=dict)
     gres_in_all: Mapping[str, int] = field(default_factory=dict)
     # Whether its deadline leaves time for a node to boot.
     waits_for_boot: bool = False
+    waiting_since: float | None = None
     exclusive: bool = True
     constraint: str = ""
     required: frozenset[str] = frozenset()

@@ -69,7 +69,11 @@ def rightly_urgent(jobs: Iterable[Job], rules: Sequence[UrgentRule]) -> set[str]
     """
     held: Counter[int] = Counter()
     within = set()
-    running = (job for job in jobs if job.request.urgent_s is not None and job.started_at)
+    running = (
+        job
+        for job in jobs
+        if job.request.urgent_s is not None and job.state not in ("PENDING", "COMPLETING")
+    )
     for job in sorted(running, key=lambda job: job.started_at or 0):
         if why_not_urgent(job, len(job.nodes), held[job.uid], rules) is None:
             held[job.uid] += len(job.nodes)

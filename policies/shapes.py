@@ -8,20 +8,25 @@ from moorage.policies.cluster import Demand, Partition, Resources
 
 def shapes(demand: Demand, partition: Partition) -> list[Demand]:
     """One for each node count that a kind of node calls for, with all it needs in `per_node`."""
+    demand = replace(demand, nodes=max(demand.nodes, partition.min_nodes))
+    most = min(demand.max_nodes or math.inf, partition.max_nodes or math.inf)
     counts = {_nodes_needed(demand, node.total) for node in partition.nodes}
-    allowed = [count for count in counts if count and count <= (demand.max_nodes or count)]
     # If none fits, the shape asked for shows what is lacking.
-    return [_spread(demand, count) for count in sorted(allowed) or [demand.nodes]]
+    fitting = sorted(count for count in counts if count and count <= most) or [demand.nodes]
+    return [_spread(demand, count) for count in fitting if count <= most]
 
 
 def _nodes_needed(demand: Demand, node: Resources) -> int | None:
-    threads, wanted_threads = node.layout[2], demand.per_node.layout[2]
+    sockets, cores, threads = node.layout
+    wanted_threads = demand.per_node.layout[2]
     cpus = node.cpus * wanted_threads // threads if 0 < wanted_threads < threads else node.cpus
     if demand.memory_per_cpu_mb:
         cpus = min(cpus, node.memory_mb // demand.memory_per_cpu_mb)
     tasks = min(
         cpus // demand.cpus_per_task,
         demand.max_tasks_per_node or demand.tasks,
+        (demand.max_tasks_per_socket or 0) * sockets or demand.tasks,
+        (demand.max_tasks_per_core or 0) * sockets * cores or demand.tasks,
         *(node.gres.get(name, 0) // count for name, count in demand.gres_per_task.items()),
     )
     if tasks == 0 or not all(node.gres.get(name) for name in demand.gres_in_all):

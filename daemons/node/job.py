@@ -54,7 +54,11 @@ class LocalJob:
         self.active_at = now
         self._clients: list[Client] = []
         self._asking: _Asking | None = None
-        # From Checkpointers that have left, commands and clean exits.
+        # A signal or a command cannot be taken back, so whatever marks come and go, the steps that
+        # had one stay guarded, and an exit before this time is put down to it.
+        self._signalled: set[int] = set()
+        self._catch_until = 0.0
+        # From Checkpointers that have left, and from commands.
         self._durable_at: float | None = None
 
     @property
@@ -112,14 +116,16 @@ class LocalJob:
         mark = asking.mark
         if mark.evicted:
             self.folder.write_mark(set(), 0, 0, f"{mark.fallback} {mark.job}", mark.farewell)
-        elif mark.ask in ("signal", "command"):
-            # A signal cannot be taken back: if the program exits now, the guard requeues it.
-            held, catch_until = self._held(asking, now), self._catch_until(asking)
-            self.folder.write_mark(held, catch_until, 0, f"{mark.fallback} {mark.job}", "")
+            return
+        for client in self._clients:
+            if client.is_library:
+                client.send(Withdrawn())
+        if self._signalled:
+            # With no hand-over to wait for, the guard stops the job at once.
+            held = self._held(asking, now) & (self._signalled | {BATCH_STEP})
+            self.folder.write_mark(held, self._catch_until, 0, f"{mark.fallback} {mark.job}", "")
         else:
             self.folder.remove("mark")
-            for client in asking.clients:
-                client.send(Withdrawn())
 
     def report(self) -> JobReport | None:
         if not self._asking and not self.steps:
@@ -183,9 +189,12 @@ class LocalJob:
 
     def _arm_guard(self, asking: _Asking, now: float) -> None:
         mark = asking.mark
+        if mark.ask in ("signal", "command"):
+            self._signalled |= asking.steps | {BATCH_STEP}
+            self._catch_until = (self._declared_at(asking) or mark.deadline) + _EXIT_AFTER_SAVING_S
         arguments = (
             self._held(asking, now),
-            self._catch_until(asking),
+            max(self._catch_until, mark.expires_at if mark.ask == "library" else 0),
             mark.expires_at,
             f"{mark.fallback} {mark.job}",
             mark.farewell,
@@ -196,22 +205,17 @@ class LocalJob:
 
     def _held(self, asking: _Asking, now: float) -> set[int]:
         mark = asking.mark
-        if mark.ask is None or mark.finished or self._answer(asking) == "finished":
-            return set()
-        if mark.ask == "library" and not mark.wait:
+        if mark.finished or self._answer(asking) == "finished":
             return set()
         if asking.hold_until is not None:
             script = self.steps.get(BATCH_STEP)
             script_runs = script is not None and None in script.exit_statuses()
             if not script_runs or now >= asking.hold_until:
                 return set()
+        if mark.ask != "library" or not mark.wait:
+            return set(self._signalled)
         unfinished = {client.step for client in asking.clients if not client.finished}
-        return asking.steps | unfinished | {BATCH_STEP}
-
-    def _catch_until(self, asking: _Asking) -> float:
-        if asking.mark.ask not in ("signal", "command"):
-            return asking.mark.expires_at
-        return (self._declared_at(asking) or asking.mark.deadline) + _EXIT_AFTER_SAVING_S
+        return self._signalled | unfinished | {BATCH_STEP}
 
     def _declared_at(self, asking: _Asking) -> float | None:
         at = max(self._durable_at or 0, self.folder.saved_at() or 0)

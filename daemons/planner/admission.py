@@ -21,8 +21,8 @@ CANNOT = "its deadline cannot be met as things stand"
 # user's first few are planned at all.
 _FIRST_RETRY_S = 2
 _PLANNED_PER_USER = 8
-# The share of its deadline that may pass before a blocked job is seen to be free.
-_BLOCKED_POLL_SHARE = 0.05
+# The share of its deadline that may pass before a job is seen to be free to go.
+_POLL_SHARE = 0.05
 
 
 class Admission:
@@ -48,18 +48,19 @@ class Admission:
         planned: Counter[int] = Counter()
         due, looks = [], []
         for job in sorted(waiting, key=survey.deadline_of):
+            prompt_s = max(_FIRST_RETRY_S, (job.request.urgent_s or 0) * _POLL_SHARE)
             if verdict := self._why_not_planned(survey, job, planned[job.uid]):
                 self._wait(job, verdict)
-                poll_s = max(_FIRST_RETRY_S, (job.request.urgent_s or 0) * _BLOCKED_POLL_SHARE)
                 begins_later = job.eligible_at is not None and job.eligible_at > survey.now
-                looks.append(job.eligible_at if begins_later else survey.now + poll_s)
+                looks.append(job.eligible_at if begins_later else survey.now + prompt_s)
                 continue
             planned[job.uid] += 1
             at, pause_s = earlier.get(job.id, (0, _FIRST_RETRY_S / 2))
             if at <= survey.now:
                 due.append(job)
                 pause_s = min(2 * pause_s, survey.config.planner.poll)
-                at = survey.now + pause_s
+                in_time = survey.now < survey.deadline_of(job)
+                at = survey.now + (min(pause_s, prompt_s) if in_time else pause_s)
             self._retries[job.id] = (at, pause_s)
             looks.append(at)
         # A hand-over that fails at once must not be begun again at once.

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 
 from moorage.config import Config, uid_of
@@ -50,7 +49,6 @@ class Planner:
     def __init__(self, config: Config, journal: Journal, commands: Commands) -> None:
         self._config, self._journal = config, journal
         self._queries, actions = Queries(commands), Actions(commands)
-        self._settings = cache(self._queries.settings)
         self._reports, self._pace = Reports(), Pace()
         self._switchboard = Switchboard(config, self._reports, self._pace)
         lease_s = config.preemption.lease
@@ -116,7 +114,7 @@ class Planner:
     def _longest_wait_s(self, survey: Survey) -> float:
         state, now = survey.state, time.time()
         moments = [now + self._config.planner.poll, self._limits.next_notice_at]
-        moments += [h.cutoff for h in state.handovers.values() if h.stage == "saving"]
+        moments += [h.cutoff for h in state.handovers.values() if h.cutoff > survey.now]
         moments += [e.deadline for e in state.evictions.values() if e.deadline > survey.now]
         moments.append(self._admission.next_look_at)
         if state.handovers or any(e.stage != "marked" for e in state.evictions.values()):
@@ -130,7 +128,7 @@ class Planner:
         return self._survey(lambda: self._journal.state)
 
     def _survey(self, state: Callable[[], State]) -> Survey:
-        settings, jobs = self._settings(), self._queries.jobs()
+        settings, jobs = self._queries.settings, self._queries.jobs()
         return Survey(self._config, settings, jobs, self._reports, state(), time.time())
 
     @contextmanager

@@ -77,6 +77,8 @@ class Evictions:
             asked_at=survey.now,
             deadline=deadline,
             expires_at=survey.now + self._lease_s,
+            # A program that saved and exited for an earlier notice has done nothing since.
+            answer="stopped" if standing and standing.has_exited and not save else None,
         )
 
     def is_saving(self, job: str) -> bool:

@@ -69,8 +69,11 @@ def shortfall(survey: Survey, lack: Shortfall) -> str:
 
 
 def notice(eviction: Eviction) -> str:
-    why = "preemption" if eviction.reason == "preemption" else "time limit"
-    return f"moorage: notice of {why} {eviction.cause}: save by {format_clock(eviction.deadline)}"
+    by = format_clock(eviction.deadline)
+    if eviction.reason == "preemption":
+        return f"moorage: notice of preemption {eviction.cause}: save by {by}"
+    then = "it will be requeued" if eviction.wait else "it then ends"
+    return f"moorage: notice of time limit: save by {by}; {then}"
 
 
 def farewell(eviction: Eviction, priced: Price, now: float) -> str:

@@ -28,6 +28,7 @@ MAX_FAILED_HANDOVERS = 3
 _START_WITHIN_S = 75
 _CLEAR_WITHIN_S = 900
 _CHECK_EVERY_S = 3
+_REPLAN_S = 30
 
 
 class Handovers:
@@ -192,16 +193,21 @@ class Handovers:
         stuck = [other.id for other in leaving if survey.is_stuck(other)]
         if lost := self._lost_nodes(survey, handover, job):
             self._close(handover, lost)
-        elif stuck and self._could_go_elsewhere(survey, handover, job):
+        elif stuck and self._must_go_elsewhere(survey, handover, job):
             self._close(handover, f"job {stuck[0]} is stuck completing on its nodes")
         elif survey.now > handover.busy_at + _START_WITHIN_S:
             # The cause is unknown, so more victims would probably be wasted too.
             self._journal.history(job).failed_handovers = MAX_FAILED_HANDOVERS
             self._close(handover, f"Slurm did not start it on the freed nodes ({job.reason})")
 
-    def _could_go_elsewhere(self, survey: Survey, handover: Handover, job: Job) -> bool:
+    def _must_go_elsewhere(self, survey: Survey, handover: Handover, job: Job) -> bool:
         demand, machine = self._queries.demand(job), self._machine_without(reservation_for(job.id))
-        return isinstance(survey.clear(demand, machine, handover.deadline), Clearing)
+        other = survey.clear(demand, machine, handover.deadline)
+        if not isinstance(other, Clearing):
+            return False
+        # More victims are a last resort, taken while they still have the time to save.
+        last_moment = survey.budget_s(handover.deadline) <= other.seconds + _REPLAN_S
+        return last_moment or not other.victims or survey.now > handover.busy_at
 
     def _finish(self, handover: Handover, job: Job | None) -> None:
         job = job or self._queries.job(handover.job)

@@ -68,6 +68,10 @@ class Eviction(msgspec.Struct):
     answered_at: float | None = None
     farewell: str = ""
 
+    @property
+    def has_exited(self) -> bool:
+        return self.ask != "library" and self.answer == "stopped"
+
 
 class Release(msgspec.Struct):
     """A job that is to be let run again as soon as this attempt has been requeued."""

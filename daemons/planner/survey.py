@@ -65,12 +65,16 @@ class Survey:
     def price(self, job: Job) -> Price:
         return price(job, self.standing(job), self.config.saves.terms(), self.now)
 
-    def why_protected(self, job: Job) -> str | None:
-        if job.id in self._rightly_urgent and job.state == "RUNNING":
+    def why_protected(self, job: Job, waiting_since: float | None = None) -> str | None:
+        """A job that started ahead of a waiting urgent job has no minimum run time against it."""
+        if job.id in self._rightly_urgent:
             return "it is urgent itself"
         history = self.state.jobs.get(job.id)
         evictions = history.evictions if history else 0
-        return rights.why_protected(job, evictions, self.config.victims.rule(), self.now)
+        rule = self.config.victims.rule()
+        if waiting_since is not None and (job.started_at or 0) > waiting_since:
+            rule = replace(rule, min_run_s=0)
+        return rights.why_protected(job, evictions, rule, self.now)
 
     def urgent_rules(self) -> list[rights.UrgentRule]:
         """Unless Slurm enforces them, anyone can claim any account or QOS."""
@@ -88,17 +92,15 @@ class Survey:
         """Still completing long after it ended, as when its epilog hangs."""
         return job.state == "COMPLETING" and self.now > (job.ends_at or self.now) + self.clearing_s
 
-    def victim_prices(self) -> dict[str, Price]:
-        prices = {}
-        for job in self.jobs.values():
-            if self.why_protected(job) is None:
-                prices[job.id] = self._discounted(job, self.price(job))
-        return prices
-
     def clear(self, demand: Demand, machine: Machine, deadline: float) -> Clearing | Shortfall:
         jobs = [j for j in self.jobs.values() if j.state != "COMPLETING" or self.is_stuck(j)]
         demand = replace(demand, waits_for_boot=self.now + self.settings.boot_s <= deadline)
-        return clear(demand, machine, jobs, self.victim_prices(), self.budget_s(deadline), self.now)
+        prices = {
+            job.id: self._discounted(job, self.price(job))
+            for job in jobs
+            if self.why_protected(job, demand.waiting_since) is None
+        }
+        return clear(demand, machine, jobs, prices, self.budget_s(deadline), self.now)
 
     @cached_property
     def _rightly_urgent(self) -> set[str]:
@@ -109,15 +111,16 @@ class Survey:
         """For each user, what their urgent jobs hold or are being given."""
         held: Counter[int] = Counter()
         for job in self.jobs.values():
-            handover = self.state.handovers.get(job.id)
-            if job.request.urgent_s is not None and job.state != "COMPLETING":
-                held[job.uid] += len(job.nodes or (handover.nodes if handover else ()))
+            if job.id in self._rightly_urgent:
+                held[job.uid] += len(job.nodes)
+            elif job.state == "PENDING" and (handover := self.state.handovers.get(job.id)):
+                held[job.uid] += len(handover.nodes)
         return held
 
     def _discounted(self, job: Job, full: Price) -> Price:
-        """A job that is leaving for another urgent job costs nothing more."""
+        """A job that has exited, or is leaving for another urgent job, costs nothing more."""
         eviction = self.state.evictions.get(job.id)
-        if eviction is None or eviction.reason != "preemption":
+        if eviction is None or not (eviction.reason == "preemption" or eviction.has_exited):
             return full
         if eviction.ask is None or eviction.answer not in (None, "pending", "finished"):
             return replace(full, kill_loss=0, save_s=None, save_loss=None)

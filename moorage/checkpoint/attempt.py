@@ -56,9 +56,13 @@ class Attempt:
         folder = self._folder
         while True:
             folder.make_directory(claim)
-            presence.announce(folder, f"{claim}/{WRITER}")
-            # Beats are dated by the file system's clock, which need not be this node's.
-            self._clock_offset_s = folder.stat(f"{claim}/{WRITER}").st_mtime - time.monotonic()
+            try:
+                presence.announce(folder, f"{claim}/{WRITER}")
+                # Beats are dated by the file system's clock, which need not be this node's.
+                self._clock_offset_s = folder.stat(f"{claim}/{WRITER}").st_mtime - time.monotonic()
+            except FileNotFoundError:
+                # A writer that got in first has swept this claim away as an abandoned one.
+                continue
             earlier = folder.attempts()
             for attempt in earlier:
                 self._refuse_if_live(attempt)

@@ -12,6 +12,7 @@ app = typer.Typer(
     help="Start urgent Slurm jobs on time without throwing batch work away.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
 app.command()(demo.demo)

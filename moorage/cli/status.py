@@ -26,7 +26,9 @@ def status(config_path: ConfigOption = None, as_json: JsonFlag = False) -> None:
 
 
 def why(
-    job: Annotated[str, typer.Argument(help="A job's id, or an array element's, as in 12_3.")],
+    job: Annotated[
+        str, typer.Argument(metavar="JOB", help="A job's id, or an array element's, as in 12_3.")
+    ],
     config_path: ConfigOption = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -87,13 +87,17 @@ class Sandbox:
             layout = Layout(_short_path(folder), names, with_moorage)
             (folder / "sandbox.json").write_bytes(msgspec.json.encode(layout))
             sandbox = cls(folder)
+            claims = _claim_ports(nodes + 2)
             try:
-                ports = _free_ports(nodes + 2)
-                files.write_all(layout, ports, site or {}, slurm_conf or {})
-                sandbox._boot(ports[0])
+                files.write_all(layout, list(claims), site or {}, slurm_conf or {})
+                sandbox._start_supervisor([claim.fileno() for claim in claims.values()])
+                sandbox._boot(controller_port=next(iter(claims)))
             except BaseException:
                 sandbox.down()
                 raise
+            finally:
+                for claim in claims.values():
+                    claim.close()
         except OSError as error:
             raise BadInputError(f"{error.filename or folder}: {error.strerror}") from None
         finally:
@@ -189,7 +193,7 @@ class Sandbox:
         elif taken := [name for name in files.FOLDERS if (folder / name).exists()]:
             raise BadInputError(f"{folder}: already holds {taken[0]}/; choose an empty folder")
 
-    def _boot(self, controller_port: int) -> None:
+    def _start_supervisor(self, held_fds: list[int]) -> None:
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as listener:
             listener.bind(self._control)
             os.chmod(self._control, 0o600)
@@ -197,7 +201,7 @@ class Sandbox:
             with open(self.layout.path("log", "supervisor.log"), "ab") as log:
                 subprocess.run(
                     [sys.executable, "-P", "-m", supervisor.__name__, str(listener.fileno())],
-                    pass_fds=[listener.fileno()],
+                    pass_fds=[listener.fileno(), *held_fds],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -205,6 +209,8 @@ class Sandbox:
                     start_new_session=True,
                     check=True,
                 )
+
+    def _boot(self, controller_port: int) -> None:
         self.start("munged")
         self._await(self.layout.path("run", "munge.sock").exists, ["munged"])
         nodes = self.layout.nodes
@@ -271,12 +277,19 @@ def _listens(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _free_ports(count: int) -> list[int]:
-    ports: list[int] = []
+def _claim_ports(count: int) -> dict[int, socket.socket]:
+    """Free ports, each with a claim that keeps other sandboxes off it while it is not bound."""
+    claims: dict[int, socket.socket] = {}
     for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            ports.append(port)
-        if len(ports) == count:
-            return ports
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0moorage-sandbox-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+            continue
+        claims[port] = claim
+        if len(claims) == count:
+            return claims
     raise MoorageError("no free ports on loopback")

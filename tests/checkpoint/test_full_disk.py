@@ -1,5 +1,6 @@
 """A save that cannot be written is reported, and costs neither the old checkpoint nor space."""
 
+import os
 import subprocess
 
 import moorage
@@ -42,7 +43,8 @@ def test_failed_flush_reaches_the_job_at_its_next_call_and_only_once(folder, sta
 def test_on_a_really_full_disk_the_old_checkpoint_restores_and_saving_resumes(folder, start):
     folder.mkdir()
     mount = 'mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"'
-    wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, folder]
+    as_root = ["--map-root-user"] if os.geteuid() else []
+    wrapper = ["unshare", *as_root, "--mount", "sh", "-c", mount, folder]
     can_mount = subprocess.run([*wrapper, "true"], capture_output=True, check=False).returncode == 0
     require(can_mount, "a private mount namespace")
     job = start(

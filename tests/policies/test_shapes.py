@@ -18,6 +18,8 @@ PARTITION = Partition("p", (Node("small", total=SMALL), Node("large", total=LARG
         ({"tasks": 6, "max_tasks_per_node": 2}, [(3, 2)]),
         ({"tasks": 8, "memory_per_cpu_mb": 2000}, [(2, 4), (4, 2)]),
         ({"tasks": 16, "per_node": Resources(layout=(0, 0, 1))}, [(2, 8), (4, 4)]),
+        ({"tasks": 16, "max_tasks_per_core": 1}, [(2, 8), (4, 4)]),
+        ({"tasks": 4, "max_tasks_per_socket": 2}, [(2, 2)]),
         ({"gres_in_all": {"gpu": 6}}, [(2, 1)]),
         ({"tasks": 3, "gres_per_task": {"gpu": 2}}, [(2, 2)]),
         ({"cpus_per_task": 99}, [(1, 99)]),

@@ -1,6 +1,7 @@
 """Which nodes an urgent job is given on real Slurm, and when nobody is evicted for it."""
 
 import re
+import time
 
 import pytest
 
@@ -142,11 +143,12 @@ def test_urgent_job_over_its_users_limit_neither_preempts_nor_is_shielded(start_
     assert untouched(running)
 
 
-def test_job_with_a_range_of_nodes_evicts_only_for_its_minimum(start_cluster):
+@pytest.mark.parametrize("flags", [[], ["--ntasks-per-core=1"], ["--mem-per-cpu=3000"]])
+def test_job_with_a_range_of_nodes_evicts_only_for_its_minimum(start_cluster, flags):
     cluster = start_cluster(3)
     running = [cluster.sleeper() for _ in range(3)]
 
-    cluster.urgent("-N1-3", "-n3").wait("COMPLETED")
+    cluster.urgent("-N1-3", "-n3", *flags).wait("COMPLETED")
     assert sorted(job.restarts for job in running) == [0, 0, 1]
 
 
@@ -160,6 +162,31 @@ def test_job_takes_small_nodes_or_a_large_one_as_its_request_allows(start_cluste
         cluster.out("scancel", cluster.urgent(*flags).wait_why("only 0 can be freed").id)
     assert untouched(small)
     assert cluster.urgent("-n8").wait("COMPLETED").field("NodeList") == "n[2-3]"
+
+
+@pytest.mark.parametrize("rule", ["MaxNodes=1", "AllowAccounts=other", "DenyAccounts=mine"])
+def test_nobody_is_evicted_in_a_listed_partition_that_would_not_take_the_job(start_cluster, rule):
+    partitions = {"PartitionName=a": f"Nodes=n[1-2] {rule}", "PartitionName=b": "Nodes=n[3-4]"}
+    cluster = start_cluster(4, slurm_conf=partitions)
+    dear, cheap = cluster.sleeper("-wn[3-4]"), cluster.sleeper("-wn[1-2]")
+
+    cluster.urgent("-N2", "-pa,b", "--account=mine").wait("COMPLETED")
+    assert (dear.restarts, cheap.restarts) == (1, 0)
+
+
+def test_job_that_starts_ahead_of_a_waiting_urgent_job_gains_no_protection(start_cluster):
+    cluster = start_cluster(site={"victims": {"min_run_time": "1h"}})
+    blocker = cluster.sleeper("-N2")
+    older = cluster.sbatch("exec sleep 300", "-N2")
+    urgent = cluster.urgent("-N2").wait_why("cannot be met")
+    wait_for(lambda: time.time() > urgent.submitted_at + 3, "Slurm's clock to move on")
+    cluster.sandbox.kill("planner")
+    cluster.out("scancel", blocker.id)
+    older.wait("RUNNING")
+    cluster.restart("planner")
+
+    urgent.wait("COMPLETED")
+    assert older.restarts == 1
 
 
 def test_node_stuck_in_its_epilog_is_given_up_for_another(start_cluster, public_folder):

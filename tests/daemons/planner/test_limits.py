@@ -40,6 +40,18 @@ def test_two_minute_job_is_told_why_and_by_when_and_runs_on(start_cluster):
     assert job.finish().restarts == 0
 
 
+def test_job_that_exited_on_its_notice_is_not_completed_by_an_urgent_job_that_cannot_wait(cluster):
+    script = "trap 'exit 0' USR1; while :; do sleep 0.1; done"
+    victim = cluster.sbatch(script, "-N2", "--time=1", "--ckpt-signal=B:USR1")
+    dependant = cluster.sbatch("true", f"--dependency=afterok:{victim.id}")
+    victim.wait_why("it is saved", timeout_s=100)
+
+    cluster.urgent(within="1s").wait("COMPLETED")
+    assert victim.restarts == 1
+    assert "lost no work" in victim.log
+    assert dependant.field("Reason") == "Dependency"
+
+
 def test_victim_is_requeued_before_its_limit_while_another_still_saves(cluster):
     short, slow = cluster.counter("--time=1"), cluster.counter()
     slow.touch("deaf")

@@ -1,0 +1,149 @@
+"""Turns one row of Slurm's output into a job, a demand or a node."""
+
+import grp
+import math
+import os
+import pwd
+from dataclasses import replace
+
+from moorage.policies.cluster import Demand, Job, Node, Resources
+from moorage.slurm import values
+from moorage.slurm.request import parse_request
+
+JOB_FIELDS = (
+    *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "RestartCnt", "Name", "UserName"),
+    *("UserID", "Account", "QOS", "Partition", "State", "Reason", "NodeList", "StartTime"),
+    *("EndTime", "EligibleTime", "TimeLimit", "PriorityLong", "Dependency", "Reservation"),
+    *("BatchFlag", "Requeue", "admin_comment"),
+)
+_LAYOUT = ("Sockets", "Cores", "Threads")
+DEMAND_FIELDS = (
+    *("NumCPUs", "MinCpus", "cpus-per-task", "NTPerNode", "NTPerCore", "NTPerSocket"),
+    *("MinMemory", "MinTmpDisk", "tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task"),
+    *("OverSubscribe", "Feature", "ReqNodes", "Contiguous", "Licenses", *_LAYOUT),
+)
+NODE_FIELDS = (
+    *("NodeList", "Partition", "Available", "OverSubscribe", "Time", "StateComplete"),
+    *("CPUsState", "Memory", "AllocMem", "Disk", "features_act", "Gres", "GresUsed", *_LAYOUT),
+)
+_ASLEEP_STATES = {"powered_down", "powering_up", "power_up"}
+# Any other word in a node's state (down, drain, fail, not_responding...) makes it unusable.
+_USABLE_STATES = _ASLEEP_STATES | {
+    *("idle", "mixed", "allocated", "completing", "reserved", "planned", "cloud", "dynamic_norm")
+}
+
+
+def read_job(row: dict[str, str]) -> Job:
+    if row["ArrayTaskID"].isdecimal():
+        # One element's raw id is also the whole array's, so commands must never be given it.
+        address = f"{row['ArrayJobID']}_{row['ArrayTaskID']}"
+    elif row["HetJobID"].strip("0"):
+        address = row["HetJobID"]
+    else:
+        address = row["JobID"]
+    batch = row["BatchFlag"] != "0"
+    pending = row["State"] == "PENDING"
+    return Job(
+        id=address,
+        restarts=int(row["RestartCnt"]),
+        name=row["Name"],
+        user=row["UserName"],
+        uid=int(row["UserID"]),
+        account=row["Account"],
+        qos=row["QOS"],
+        partitions=tuple(row["Partition"].split(",")),
+        state=row["State"],
+        reason=row["Reason"],
+        parts={int(row["JobID"]): values.node_names(row["NodeList"])},
+        # For a pending job these two are the backfill scheduler's guesses.
+        started_at=None if pending else values.instant(row["StartTime"]),
+        ends_at=None if pending else values.instant(row["EndTime"]),
+        eligible_at=values.instant(row["EligibleTime"]),
+        time_limit_s=values.limit_s(row["TimeLimit"]),
+        held=row["PriorityLong"] == "0",
+        dependency=row["Dependency"],
+        reservation=row["Reservation"],
+        batch=batch,
+        # An salloc shows Requeue=1 too.
+        requeueable=batch and row["Requeue"] == "1",
+        request=parse_request(row["admin_comment"]),
+    )
+
+
+def read_demand(job: Job, row: dict[str, str], counts_memory: bool) -> Demand:
+    asked = values.pairs(row["tres-alloc"].replace(",", " "))
+    # NumNodes is no minimum: for a range it is the most that Slurm would give.
+    nodes = int(asked.get("node", 1))
+    memory_mb = values.megabytes(row["MinMemory"])
+    # squeue does not say whether that is per node or per CPU; the total tells.
+    per_cpu = counts_memory and values.megabytes(asked.get("mem", "")) > 1.01 * memory_mb * nodes
+    cpus_per_task = values.number(row["cpus-per-task"]) or 1
+    gres_per_task = values.counts(row["tres-per-task"])
+    # Later releases of Slurm list --cpus-per-task here too.
+    del gres_per_task["cpu"]
+    return Demand(
+        nodes=nodes,
+        partitions=job.partitions,
+        per_node=Resources(
+            cpus=values.number(row["MinCpus"]),
+            memory_mb=0 if per_cpu else memory_mb,
+            disk_mb=values.megabytes(row["MinTmpDisk"]),
+            gres=+values.counts(row["tres-per-node"]),
+            layout=_layout(row),
+        ),
+        waiting_since=job.eligible_at,
+        tasks=math.ceil((values.number(row["NumCPUs"]) or 1) / cpus_per_task),
+        cpus_per_task=cpus_per_task,
+        max_tasks_per_node=values.number(row["NTPerNode"]) or None,
+        max_tasks_per_socket=values.number(row["NTPerSocket"]) or None,
+        max_tasks_per_core=values.number(row["NTPerCore"]) or None,
+        memory_per_cpu_mb=memory_mb if per_cpu else 0,
+        gres_per_task=+gres_per_task,
+        gres_in_all=+values.counts(row["tres-per-job"]),
+        exclusive=row["OverSubscribe"] in ("NO", "USER", "MCS"),
+        constraint=row["Feature"],
+        required=frozenset(values.node_names(row["ReqNodes"])),
+        excluded=frozenset(values.node_names(row["%x"])),
+        contiguous=row["Contiguous"] == "1",
+        time_limit_s=job.time_limit_s,
+        licenses=values.counts(row["Licenses"]),
+    )
+
+
+def admits(rules: dict[str, str], job: Job) -> bool:
+    try:
+        gids = os.getgrouplist(job.user, pwd.getpwuid(job.uid).pw_gid)
+        groups = {grp.getgrgid(gid).gr_name for gid in gids}
+    except KeyError:
+        groups = set()
+    for kind, own in (("Accounts", {job.account}), ("Qos", {job.qos}), ("Groups", groups)):
+        allowed = set(rules.get(f"Allow{kind}", "ALL").split(","))
+        denied = set(filter(None, rules.get(f"Deny{kind}", "").split(",")))
+        if own & denied or not (own | {"ALL"}) & allowed:
+            return False
+    return True
+
+
+def _layout(row: dict[str, str]) -> tuple[int, int, int]:
+    sockets, cores, threads = (values.number(row[name]) for name in _LAYOUT)
+    return sockets, cores, threads
+
+
+def read_node(row: dict[str, str]) -> Node:
+    _, idle_cpus, _, cpus = map(int, row["CPUsState"].split("/"))
+    gres = values.counts(row["Gres"])
+    total = Resources(cpus, int(row["Memory"]), int(row["Disk"]), dict(gres), _layout(row))
+    states = set(row["StateComplete"].lower().split("+"))
+    return Node(
+        name=row["NodeList"],
+        up=states <= _USABLE_STATES,
+        asleep=bool(states & _ASLEEP_STATES),
+        features=frozenset(row["features_act"].split(",")),
+        total=total,
+        free=replace(
+            total,
+            cpus=idle_cpus,
+            memory_mb=total.memory_mb - int(row["AllocMem"]),
+            gres=dict(gres - values.counts(row["GresUsed"])),
+        ),
+    )
