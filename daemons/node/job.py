@@ -122,7 +122,7 @@ class LocalJob:
                 client.send(Withdrawn())
         if self._signalled:
             # With no hand-over to wait for, the guard stops the job at once.
-            held = self._held(asking, now) & (self._signalled | {BATCH_STEP})
+            held = self._held(asking, now) & self._signalled
             self.folder.write_mark(held, self._catch_until, 0, f"{mark.fallback} {mark.job}", "")
         else:
             self.folder.remove("mark")
@@ -136,7 +136,7 @@ class LocalJob:
             times = [progress.durable_at for progress in libraries]
             durable_at = None if None in times else min(filter(None, times), default=None)
         else:
-            durable_at = max(self._durable_at or 0, self.folder.saved_at() or 0) or None
+            durable_at = self._last_saved_at() or None
         # A notice is seen at the next tick.
         costs = [p.save_s + (p.tick_s or 0) for p in libraries if p.save_s is not None]
         return JobReport(
@@ -217,8 +217,12 @@ class LocalJob:
         unfinished = {client.step for client in asking.clients if not client.finished}
         return self._signalled | unfinished | {BATCH_STEP}
 
+    def _last_saved_at(self) -> float:
+        """Zero if never."""
+        return max(self._durable_at or 0, self.folder.saved_at() or 0)
+
     def _declared_at(self, asking: _Asking) -> float | None:
-        at = max(self._durable_at or 0, self.folder.saved_at() or 0)
+        at = self._last_saved_at()
         return at if at >= asking.since - _FILE_CLOCK_LAG_S else None
 
     def _answer(self, asking: _Asking) -> Answer | None:

@@ -82,14 +82,8 @@ class Evictions:
         )
 
     def is_saving(self, job: str) -> bool:
-        """A job that has reported finishing is given the time to end by itself."""
         eviction = self._all.get(job)
-        return (
-            eviction is not None
-            and eviction.ask is not None
-            and eviction.stage == "marked"
-            and eviction.answer in (None, "pending", "finished")
-        )
+        return eviction is not None and eviction.stage == "marked" and eviction.awaits_answer
 
     def observe(self, survey: Survey) -> None:
         """Take in what has become of each marked job."""

@@ -28,6 +28,7 @@ MAX_FAILED_HANDOVERS = 3
 _START_WITHIN_S = 75
 _CLEAR_WITHIN_S = 900
 _CHECK_EVERY_S = 3
+# Room for a new plan, and for saves whose time has not been measured.
 _REPLAN_S = 30
 
 
@@ -143,7 +144,7 @@ class Handovers:
     def _evict(self, survey: Survey, handover: Handover, job: Job) -> None:
         victims = [v for v, each in handover.victims.items() if survey.attempt(v, each.restarts)]
         if victims:
-            if obstacle := self._lost_nodes(survey, handover, job):
+            if obstacle := _lost_nodes(survey, handover, *self._read_again(job)):
                 self._close(handover, obstacle)
                 return
             handover.stage = "evicting"
@@ -163,21 +164,6 @@ class Handovers:
         handover.evicted_at = handover.busy_at = survey.now
         self._evictions.publish()
 
-    def _lost_nodes(self, survey: Survey, handover: Handover, job: Job) -> str | None:
-        """What has changed since planning, so that these nodes would not start the job."""
-        demand, machine = self._queries.demand(job), self._machine_without(reservation_for(job.id))
-        reserved = set(handover.nodes)
-        losses = [
-            reserved - {node.name for node in usable_nodes(shape, partition, machine, survey.now)}
-            for partition in filter(None, map(machine.partitions.get, demand.partitions))
-            for shape in shapes(replace(demand, waits_for_boot=True), partition)
-            if shape.nodes == len(reserved) and shape.required <= reserved
-        ]
-        if not losses:
-            return "its request has changed"
-        lost = min(losses, key=len)
-        return f"it can no longer use {hostlist(lost)}" if lost else None
-
     def _await_start(self, survey: Survey, handover: Handover, job: Job) -> None:
         leaving = [
             other
@@ -191,23 +177,15 @@ class Handovers:
             return
         handover.checked_at = survey.now
         stuck = [other.id for other in leaving if survey.is_stuck(other)]
-        if lost := self._lost_nodes(survey, handover, job):
+        demand, machine = self._read_again(job)
+        if lost := _lost_nodes(survey, handover, demand, machine):
             self._close(handover, lost)
-        elif stuck and self._must_go_elsewhere(survey, handover, job):
+        elif stuck and _must_go_elsewhere(survey, handover, demand, machine):
             self._close(handover, f"job {stuck[0]} is stuck completing on its nodes")
         elif survey.now > handover.busy_at + _START_WITHIN_S:
             # The cause is unknown, so more victims would probably be wasted too.
             self._journal.history(job).failed_handovers = MAX_FAILED_HANDOVERS
             self._close(handover, f"Slurm did not start it on the freed nodes ({job.reason})")
-
-    def _must_go_elsewhere(self, survey: Survey, handover: Handover, job: Job) -> bool:
-        demand, machine = self._queries.demand(job), self._machine_without(reservation_for(job.id))
-        other = survey.clear(demand, machine, handover.deadline)
-        if not isinstance(other, Clearing):
-            return False
-        # More victims are a last resort, taken while they still have the time to save.
-        last_moment = survey.budget_s(handover.deadline) <= other.seconds + _REPLAN_S
-        return last_moment or not other.victims or survey.now > handover.busy_at
 
     def _finish(self, handover: Handover, job: Job | None) -> None:
         job = job or self._queries.job(handover.job)
@@ -234,10 +212,39 @@ class Handovers:
         self._actions.unreserve(reservation_for(handover.job))
         del self._all[handover.job]
 
+    def _read_again(self, job: Job) -> tuple[Demand, Machine]:
+        return self._queries.demand(job), self._machine_without(reservation_for(job.id))
+
     def _machine_without(self, reservation: str) -> Machine:
         machine = self._queries.machine()
         others = tuple(each for each in machine.reservations if each.name != reservation)
         return replace(machine, reservations=others)
+
+
+def _lost_nodes(survey: Survey, handover: Handover, demand: Demand, machine: Machine) -> str | None:
+    """What has changed since planning, so that these nodes would not start the job."""
+    reserved = set(handover.nodes)
+    losses = [
+        reserved - {node.name for node in usable_nodes(shape, partition, machine, survey.now)}
+        for partition in filter(None, map(machine.partitions.get, demand.partitions))
+        for shape in shapes(replace(demand, waits_for_boot=True), partition)
+        if shape.nodes == len(reserved) and shape.required <= reserved
+    ]
+    if not losses:
+        return "its request has changed"
+    lost = min(losses, key=len)
+    return f"it can no longer use {hostlist(lost)}" if lost else None
+
+
+def _must_go_elsewhere(
+    survey: Survey, handover: Handover, demand: Demand, machine: Machine
+) -> bool:
+    other = survey.clear(demand, machine, handover.deadline)
+    if not isinstance(other, Clearing):
+        return False
+    # More victims are a last resort, taken while they still have the time to save.
+    last_moment = survey.budget_s(handover.deadline) <= other.seconds + _REPLAN_S
+    return last_moment or not other.victims or survey.now > handover.busy_at
 
 
 def _escaped_victim(survey: Survey, handover: Handover) -> str | None:

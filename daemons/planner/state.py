@@ -69,6 +69,11 @@ class Eviction(msgspec.Struct):
     farewell: str = ""
 
     @property
+    def awaits_answer(self) -> bool:
+        """A job that has reported finishing is given the time to end by itself."""
+        return self.ask is not None and self.answer in (None, "pending", "finished")
+
+    @property
     def has_exited(self) -> bool:
         return self.ask != "library" and self.answer == "stopped"
 

@@ -122,6 +122,6 @@ class Survey:
         eviction = self.state.evictions.get(job.id)
         if eviction is None or not (eviction.reason == "preemption" or eviction.has_exited):
             return full
-        if eviction.ask is None or eviction.answer not in (None, "pending", "finished"):
+        if not eviction.awaits_answer:
             return replace(full, kill_loss=0, save_s=None, save_loss=None)
         return replace(full, save_loss=0)
