@@ -24,6 +24,8 @@ class Save:
         self.which = which
         self.began_at = time.time()
         self.settled = threading.Event()
+        self.capture_s: float | None = None
+        self.notice: int | None = None
         self._directory = directory
         self._failure: str | None = None
         self._reported = False
@@ -60,6 +62,7 @@ class FlusherLink:
     def __init__(self, folder: Folder, request: Open, on_durable: Callable[[Save], None]) -> None:
         self._sock, self._pool, self._process = launch.connect(folder, request)
         self._folder, self._on_durable = folder, on_durable
+        self.outlives_job = self._process is None
         self._grants: SimpleQueue[Grant | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._save: Save | None = None
@@ -88,6 +91,8 @@ class FlusherLink:
                 parts[grant.part].copy(grant.start, room)
                 packets.send(self._sock, Filled(grant.pool_offset))
                 left_bytes -= grant.size_bytes
+            if self.outlives_job and not left_bytes:
+                save.capture_s = time.time() - save.began_at
         except OSError:
             self.hang_up()
             save.settled.wait()

@@ -105,6 +105,7 @@ class Checkpointer:
         self._start(Call.SAVE)
         with self._moving_state():
             save = self._writer.new_save(step)
+            save.notice = self._answered_id if self._answered_id >= 0 else None
             self._settle(Call.SAVE)
             with self._agreement.meeting(Call.SAVE, step):
                 layout = Layout(Snapshot(state), self._agreement.rank)
@@ -141,9 +142,18 @@ class Checkpointer:
             if self._agreement.rank == 0 and notice_id != self._answered_id:
                 say(printable(text, 1000))
             self._answered_id = notice_id
-            self.save(step, state)
+            save = self.save(step, state)
             if must_wait:
-                self._settle(Call.TICK)
+                with self._agreement.meeting(Call.TICK) as ballot:
+                    ballot.votes = [save.capture_s is None, bool(notice and notice.flush_behind)]
+                behind = ballot.votes == [0, 1]
+                if behind:
+                    self._line.report(captured=True)
+                try:
+                    self._settle(Call.TICK)
+                except BaseException:
+                    self._line.report(captured=False)
+                    raise
                 self._sit_out_notice()
         elif due and not busy:
             self.save(step, state)
@@ -266,11 +276,10 @@ class Checkpointer:
                         return
                     if not waiting:
                         waiting = True
-                        self._line.report(waiting=True)
+                        self._line.report(waiting=True, captured=False)
                     self._line.wait_for_change(_MEET_S)
         finally:
-            if waiting:
-                self._line.report(waiting=False)
+            self._line.report(waiting=False, captured=False)
 
     def _time_step(self) -> None:
         """From the end of one tick to the start of the next, so that saves and waits stay out."""
@@ -286,7 +295,10 @@ class Checkpointer:
 
 
 def _report_durable(line: NoticeLine, save: Save) -> None:
-    line.report(durable_at=save.began_at, save_s=max(0.0, time.time() - save.began_at))
+    save_s = max(0.0, time.time() - save.began_at)
+    line.report(
+        durable_at=save.began_at, save_s=save_s, capture_s=save.capture_s, answered=save.notice
+    )
 
 
 def _let_go(pid: int, writer: Writer, line: NoticeLine) -> None:

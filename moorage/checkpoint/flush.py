@@ -11,6 +11,7 @@ import msgspec
 
 from moorage.checkpoint import commit, manifest, prune
 from moorage.checkpoint.folder import CheckpointId, Folder, attempt_path
+from moorage.checkpoint.pace import Pace
 from moorage.checkpoint.pool import Pool
 from moorage.errors import CheckpointError
 from moorage.protocol.flusher import Begin, Durable, Failed, Grant, Open
@@ -21,8 +22,9 @@ class Flush:
     """One thread calls `add` and `end` while another is in `run`."""
 
     def __init__(
-        self, folder: Folder, pool: Pool, client: Open, begin: Begin, chunk_bytes: int
+        self, folder: Folder, pool: Pool, client: Open, begin: Begin, chunk_bytes: int, pace: Pace
     ) -> None:
+        self._pace = pace
         self._folder, self._pool, self._client, self._begin = folder, pool, client, begin
         self._chunk_bytes = chunk_bytes
         self._which = CheckpointId(client.attempt, begin.sequence)
@@ -75,6 +77,7 @@ class Flush:
                         contents[chunk.start : chunk.start + len(data)] = data
                     else:
                         sums[chunk.part][chunk.start] = manifest.checksum(data)
+                        self._pace.spend(len(data))
                         _write_all(fds[chunk.part], data, chunk.start)
                 finally:
                     self._pool.give_back(chunk.pool_offset)

@@ -13,6 +13,7 @@ import threading
 import msgspec
 
 from moorage.checkpoint.intake import serve
+from moorage.checkpoint.pace import Pace
 from moorage.checkpoint.pool import Pool
 from moorage.protocol import packets
 from moorage.protocol.job import Adopt
@@ -29,6 +30,7 @@ def main(arguments: list[str]) -> int:
         return 2
     os.umask(0)  # Each client's own is applied to its files.
     pool = Pool(int(arguments[1]))
+    pace = Pace()
     decoder = msgspec.json.Decoder(Adopt)
     clients: list[threading.Thread] = []
     with socket.socket(fileno=int(arguments[0])) as control:
@@ -42,7 +44,7 @@ def main(arguments: list[str]) -> int:
                 break
             for fd in fds:
                 clients = [client for client in clients if client.is_alive()]
-                clients.append(threading.Thread(target=serve, args=(fd, pool)))
+                clients.append(threading.Thread(target=serve, args=(fd, pool, pace)))
                 clients[-1].start()
     # Not left to Python's exit, during which newer releases refuse to start a thread.
     for client in clients:

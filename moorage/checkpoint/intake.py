@@ -18,6 +18,7 @@ from moorage.checkpoint import presence
 from moorage.checkpoint.attempt import FLUSHER_PREFIX
 from moorage.checkpoint.flush import Flush
 from moorage.checkpoint.folder import SHARD_FILE, Folder, attempt_path
+from moorage.checkpoint.pace import Pace
 from moorage.checkpoint.pool import Pool, slot_bytes_for
 from moorage.protocol import packets
 from moorage.protocol.flusher import (
@@ -35,7 +36,7 @@ from moorage.protocol.flusher import (
 _GRANTS_AHEAD = 3
 
 
-def serve(fd: int, pool: Pool) -> None:
+def serve(fd: int, pool: Pool, pace: Pace) -> None:
     with socket.socket(fileno=fd) as sock, contextlib.ExitStack() as stack:
         sock.setblocking(True)
         try:
@@ -59,11 +60,14 @@ def serve(fd: int, pool: Pool) -> None:
             with contextlib.suppress(OSError):
                 packets.send(sock, Refused(str(error)[:500]))
             return
-        _Intake(sock, pool, folder, request).run()
+        _Intake(sock, pool, pace, folder, request).run()
 
 
 class _Intake:
-    def __init__(self, sock: socket.socket, pool: Pool, folder: Folder, client: Open) -> None:
+    def __init__(
+        self, sock: socket.socket, pool: Pool, pace: Pace, folder: Folder, client: Open
+    ) -> None:
+        self._pace = pace
         self._sock, self._pool, self._folder, self._client = sock, pool, folder, client
         share_bytes = min(client.pool_bytes or pool.size_bytes, pool.size_bytes)
         self._chunk_bytes = min(pool.slot_bytes, slot_bytes_for(share_bytes))
@@ -93,7 +97,7 @@ class _Intake:
     def _take_in(self, begin: Begin) -> None:
         if not all(SHARD_FILE.fullmatch(name) for name, _ in begin.files):
             raise packets.ProtocolError("a save names a file that is no shard")
-        flush = Flush(self._folder, self._pool, self._client, begin, self._chunk_bytes)
+        flush = Flush(self._folder, self._pool, self._client, begin, self._chunk_bytes, self._pace)
         self._flushes.put(flush)
         wanted = deque(self._chunks(begin))
         granted: dict[int, Grant] = {}

@@ -54,7 +54,7 @@ class NoticeLine:
         with self._changed:
             self._changed.wait(timeout_s)
 
-    def report(self, **changes: float | bool) -> None:
+    def report(self, **changes: float | bool | None) -> None:
         with self._changed:
             self._progress = msgspec.structs.replace(self._progress, **changes)
             self._outbox.append(self._progress)

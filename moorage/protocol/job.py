@@ -15,7 +15,7 @@ VERSION = 1
 SOCKET_VARIABLE = "MOORAGE_SOCKET"
 DIRECTORY_VARIABLE = "MOORAGE_CKPT_DIR"
 
-Reason = Literal["preemption", "time-limit"]
+Reason = Literal["preemption", "time-limit", "rehearsal"]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
 
 
@@ -50,6 +50,13 @@ class Progress(msgspec.Struct, tag="progress", frozen=True):
     tick_s: Seconds | None = None
     # True only while it sits in tick with the current step durable on every rank.
     waiting: bool = False
+    # Measured: from the call to save until captured. None unless the flusher is the daemon's.
+    capture_s: Seconds | None = None
+    # True only while it sits in tick with the current step captured on every rank, by flushers
+    # that outlive the job, and not yet durable.
+    captured: bool = False
+    # The last notice whose save became durable.
+    answered: int | None = None
 
 
 class Finished(msgspec.Struct, tag="finished", frozen=True):
@@ -74,6 +81,8 @@ class Notice(msgspec.Struct, tag="notice", frozen=True):
     wait: bool
     # One line for the job's log.
     text: str
+    # Whether the job may be stopped once it is captured, and so should report that.
+    flush_behind: bool = False
 
 
 class Withdrawn(msgspec.Struct, tag="withdrawn", frozen=True):
