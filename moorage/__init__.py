@@ -7,14 +7,32 @@ from moorage.errors import CheckpointError
 
 if TYPE_CHECKING:
     from moorage.checkpoint.checkpointer import Checkpointer
+    from moorage.checkpoint.providers import register
+    from moorage.checkpoint.providers.contract import Block, Provider, Shard
     from moorage.checkpoint.reader import load
 
     __version__: str
 
-__all__ = ["CheckpointError", "Checkpointer", "__version__", "load"]
+__all__ = [
+    "Block",
+    "CheckpointError",
+    "Checkpointer",
+    "Provider",
+    "Shard",
+    "__version__",
+    "load",
+    "register",
+]
 
 # Imported on first use: the daemons and the flusher import this package, and need no NumPy.
-_HOMES = {"Checkpointer": "moorage.checkpoint.checkpointer", "load": "moorage.checkpoint.reader"}
+_HOMES = {
+    "Checkpointer": "moorage.checkpoint.checkpointer",
+    "load": "moorage.checkpoint.reader",
+    "register": "moorage.checkpoint.providers",
+    "Block": "moorage.checkpoint.providers.contract",
+    "Provider": "moorage.checkpoint.providers.contract",
+    "Shard": "moorage.checkpoint.providers.contract",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -10,7 +10,8 @@ from typing import Literal
 
 from moorage.checkpoint import commit, launch
 from moorage.checkpoint.folder import CheckpointId, Folder
-from moorage.checkpoint.layout import Layout
+from moorage.checkpoint.layout import Layout, Part
+from moorage.checkpoint.providers.frozen import FrozenBlock
 from moorage.errors import BadInputError, CheckpointError
 from moorage.protocol import packets
 from moorage.protocol.flusher import FROM_FLUSHER, Begin, Durable, Failed, Filled, Grant, Open
@@ -71,14 +72,16 @@ class FlusherLink:
         self._listener = threading.Thread(target=self._listen, name="moorage-flusher", daemon=True)
         self._listener.start()
 
-    def capture(self, save: Save, layout: Layout, damaged: list[str]) -> None:
+    def capture(self, save: Save, layout: Layout, text: bytes, damaged: list[str]) -> None:
         """Returns with the save either captured or settled as failed."""
         with self._lock:
             if not self.is_open:
                 self._lose(save)
                 return
             self._save = save
-        *files, contents = parts = layout.parts
+        contents = Part("contents")
+        contents.append(FrozenBlock.of_bytes(text), 0, len(text))
+        files, parts = layout.parts, [*layout.parts, contents]
         sizes = [(file.name, file.size_bytes) for file in files]
         begin = Begin(
             save.which.sequence, save.step, save.began_at, sizes, contents.size_bytes, damaged
@@ -88,7 +91,9 @@ class FlusherLink:
             left_bytes = sum(part.size_bytes for part in parts)
             while left_bytes and (grant := self._grants.get()):
                 room = memoryview(self._pool)[grant.pool_offset :][: grant.size_bytes]
-                parts[grant.part].copy(grant.start, room)
+                for block, start, size in parts[grant.part].spans(grant.start, len(room)):
+                    block.read(start, room[:size])
+                    room = room[size:]
                 packets.send(self._sock, Filled(grant.pool_offset))
                 left_bytes -= grant.size_bytes
             if self.outlives_job and not left_bytes:

@@ -16,11 +16,12 @@ from typing import Any, Self
 from moorage.checkpoint.agreement import Agreement, Ballot, Call
 from moorage.checkpoint.capture import Save
 from moorage.checkpoint.folder import folder_path
-from moorage.checkpoint.layout import Layout
+from moorage.checkpoint.layout import Layout, split_aliases
 from moorage.checkpoint.log import say
 from moorage.checkpoint.notices import NoticeLine
 from moorage.checkpoint.pool import SMALLEST_POOL_BYTES
 from moorage.checkpoint.ranks import ranks_for
+from moorage.checkpoint.replicas import digest, share_out
 from moorage.checkpoint.restore import restore_newest
 from moorage.checkpoint.snapshot import Snapshot, check_root
 from moorage.checkpoint.writer import Writer
@@ -108,10 +109,14 @@ class Checkpointer:
             save.notice = self._answered_id if self._answered_id >= 0 else None
             self._settle(Call.SAVE)
             with self._agreement.meeting(Call.SAVE, step):
-                layout = Layout(Snapshot(state), self._agreement.rank)
+                snapshot = Snapshot(state)
                 link = self._writer.connect()
+            blocks, aliases = split_aliases(snapshot.blocks)
+            layout = Layout(
+                blocks, self._agreement.rank, share_out(blocks, self._agreement._ranks, digest)
+            )
             with self._meeting_over_save(Call.SAVE, step):
-                self._writer.capture(link, save, layout)
+                self._writer.capture(link, save, layout, layout.contents(snapshot.tree, aliases))
         self._saved_at = time.monotonic()
         return save
 

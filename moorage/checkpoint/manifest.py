@@ -21,7 +21,7 @@ class NewerFormatError(DamagedError):
     """A checkpoint may be whole, but this release cannot tell."""
 
 
-class Array(msgspec.Struct, frozen=True):
+class Array(msgspec.Struct, frozen=True, gc=False):
     """Where one array's bytes are, in C order."""
 
     provider: str
@@ -31,6 +31,7 @@ class Array(msgspec.Struct, frozen=True):
     global_shape: list[Count]
     offsets: list[Count]
     # "rank": the array is this rank's own, whatever other ranks hold under its name.
+    # "replicated", "sharded": a piece of an array whose other pieces have its name in other shards.
     placement: str
     file: str
     start: Count

@@ -12,7 +12,9 @@ from moorage.checkpoint import manifest
 from moorage.checkpoint.folder import MANIFEST, SHARD_FILE, CheckpointId, Folder, folder_path
 from moorage.checkpoint.log import say
 from moorage.checkpoint.manifest import Array, Contents, DamagedError, Manifest
-from moorage.checkpoint.providers import Bytes, UnsupportedError, array_provider
+from moorage.checkpoint.providers import array_from_bytes, needs_target, provider_named
+from moorage.checkpoint.providers.contract import Bytes
+from moorage.checkpoint.providers.dtypes import UnsupportedError
 from moorage.checkpoint.providers.values import COLLECTIONS, MAPPINGS, VALUE_PROVIDERS
 from moorage.errors import CheckpointError
 
@@ -27,12 +29,18 @@ def read_manifest(folder: Folder, which: CheckpointId) -> Manifest:
 class ShardReader:
     """One rank's part of a checkpoint, found whole. Its files stay open, so pruning is harmless."""
 
-    def __init__(self, folder: Folder, which: CheckpointId, shard: manifest.Shard) -> None:
+    def __init__(self, folder: Folder, which: CheckpointId, found: Manifest, rank: int) -> None:
         self._fds: dict[str, int] = {}
         try:
-            self._contents = msgspec.json.decode(shard.contents, type=Contents)
-            for file in shard.files:
-                self._verify(folder, which, file)
+            self._contents = msgspec.json.decode(found.shards[rank].contents, type=Contents)
+            for shard in found.shards:
+                for name, entry in msgspec.json.decode(
+                    shard.contents, type=Contents
+                ).arrays.items():
+                    if entry.placement != "rank":
+                        self._contents.arrays.setdefault(name, entry)
+                for file in shard.files:
+                    self._verify(folder, which, file)
         except BaseException as error:
             self.close()
             if isinstance(error, msgspec.MsgspecError):
@@ -89,7 +97,8 @@ class ShardReader:
                 return array.tobytes() if provider == "bytes" else bytearray(array.tobytes())
             return array[()] if provider == "numpy.scalar" else array
         if "state" in node:
-            return self.value(node["state"], made)
+            state, owner = self.value(node["state"], made), provider_named(provider)
+            return owner.put(None, state) if owner and not needs_target(provider) else state
         if provider in VALUE_PROVIDERS:
             return VALUE_PROVIDERS[provider].from_text(node["text"])
         if provider in MAPPINGS:
@@ -104,10 +113,9 @@ class ShardReader:
         raise UnsupportedError(f"it needs the provider {provider!r}; upgrade Moorage")
 
     def _array(self, entry: Array) -> Any:
-        if entry.placement != "rank":
+        if entry.shape != entry.global_shape:
             raise UnsupportedError(f"it has a {entry.placement!r} array; upgrade Moorage")
-        provider = array_provider(entry.provider)
-        return provider.from_bytes(self._bytes(entry), entry.dtype, entry.shape)
+        return array_from_bytes(entry.provider, self._bytes(entry), entry.dtype, entry.shape)
 
     def _bytes(self, entry: Array) -> Bytes:
         data = np.empty(entry.size_bytes, np.uint8)
@@ -174,7 +182,7 @@ def _load_newest(
                 continue
             states = {}
             for shard in found.shards:
-                with contextlib.closing(ShardReader(folder, which, shard)) as reader:
+                with contextlib.closing(ShardReader(folder, which, found, shard.rank)) as reader:
                     states[shard.rank] = reader.value(reader.tree)
         except DamagedError as error:
             faults[which.name] = str(error)

@@ -6,8 +6,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from moorage.checkpoint.providers import ArrayProvider, UnsupportedError, array_provider_for
-from moorage.checkpoint.providers.objects import ObjectProvider, object_provider_for
+from moorage.checkpoint.providers import (
+    block_for,
+    built_in_provider_for,
+    needs_target,
+    users_provider_for,
+)
+from moorage.checkpoint.providers.contract import Block, Provider
+from moorage.checkpoint.providers.dtypes import UnsupportedError
 from moorage.checkpoint.providers.values import MAPPINGS
 from moorage.checkpoint.reader import ShardReader
 from moorage.checkpoint.snapshot import Path, show
@@ -24,6 +30,11 @@ def plan_refill(state: object, reader: ShardReader) -> Step:
     return _Planner(reader).plan(state, reader.tree, ())
 
 
+def object_provider_for(value: object) -> Provider | None:
+    found = built_in_provider_for(value)
+    return users_provider_for(value) or (found if found and needs_target(found.name) else None)
+
+
 def _misfit(path: Path, fault: str) -> CheckpointError:
     return CheckpointError(f"cannot restore {show(path)}: {fault}")
 
@@ -34,7 +45,7 @@ def _kind(node: Any) -> str:
 
 def _is_live(value: object) -> bool:
     """Whether it holds something that the job expects to have filled, and not replaced."""
-    if array_provider_for(value) or object_provider_for(value):
+    if block_for(value) or object_provider_for(value):
         return True
     if isinstance(value, dict):
         return any(map(_is_live, value.values()))
@@ -43,7 +54,7 @@ def _is_live(value: object) -> bool:
 
 def _holds_object(node: Any) -> bool:
     if isinstance(node, dict):
-        return "state" in node or _holds_object(node.get("items"))
+        return needs_target(node["provider"]) or _holds_object(node.get("items"))
     return isinstance(node, list) and any(map(_holds_object, node))
 
 
@@ -62,9 +73,9 @@ class _Planner:
 
     def _plan(self, target: Any, node: Any, path: Path) -> Step:
         kind = _kind(node)
-        if provider := array_provider_for(target):
+        if provider := block_for(target):
             self._check_array(provider, target, node, path)
-            if not provider.is_writable(target):
+            if not provider.can_be_written():
                 raise _misfit(path, "it is read-only, or a broadcast view")
             self._claim_array(provider, target, node, path)
             return functools.partial(self._fill_array, provider, target, node)
@@ -100,22 +111,22 @@ class _Planner:
                 "different values; start with a copy",
             )
 
-    def _claim_array(self, provider: ArrayProvider, target: Any, node: Any, path: Path) -> None:
-        if provider.describe(target)[2]:
-            self._claim(provider.identity(target), target, node, path)
+    def _claim_array(self, provider: Block, target: Any, node: Any, path: Path) -> None:
+        if provider.size_bytes:
+            self._claim(provider.memory_identity(), target, node, path)
 
-    def _check_array(self, provider: ArrayProvider, target: Any, node: Any, path: Path) -> None:
-        if _kind(node) != provider.name:
-            raise _misfit(path, f"it is a {provider.name}, but a {_kind(node)} was saved")
+    def _check_array(self, provider: Block, target: Any, node: Any, path: Path) -> None:
+        if _kind(node) != provider.saved_kind:
+            raise _misfit(path, f"it is a {provider.saved_kind}, but a {_kind(node)} was saved")
         saved = self._reader.entry(node["array"])
-        dtype, shape, _ = provider.describe(target)
+        dtype, shape = provider.saved_dtype, list(provider.shape)
         if shape != saved.shape:
             raise _misfit(path, f"its shape is {tuple(shape)}, but {tuple(saved.shape)} was saved")
         if dtype != saved.dtype:
             raise _misfit(path, f"its dtype is {dtype}, but {saved.dtype} was saved")
 
-    def _fill_array(self, provider: ArrayProvider, target: Any, node: Any) -> Any:
-        provider.assign(target, self._reader.value(node))
+    def _fill_array(self, provider: Block, target: Any, node: Any) -> Any:
+        provider.write(0, self._reader._bytes(self._reader.entry(node["array"])).data)
         return target
 
     def _check_module(self, module: Any, node: Any, path: Path) -> None:
@@ -131,8 +142,7 @@ class _Planner:
         for key, value in current.items():
             if key not in saved:
                 raise _misfit((*path, key), "the checkpoint has no such key")
-            provider = array_provider_for(value)
-            if provider and not hasattr(value, "materialize"):
+            if not hasattr(value, "materialize") and (provider := block_for(value)):
                 if key in parameters:
                     self._check_array(provider, value, saved[key], (*path, key))
                 self._claim_array(provider, value, saved[key], (*path, key))
@@ -149,12 +159,11 @@ class _Planner:
     def _members(self, node: Any) -> dict[Any, Any]:
         return {self._reader.value(key): item for key, item in node["items"]}
 
-    def _fill_object(self, owner: ObjectProvider, target: Any, node: Any, path: Path) -> Any:
+    def _fill_object(self, owner: Provider, target: Any, node: Any, path: Path) -> Any:
         try:
-            owner.put(target, self._reader.value(node))
+            return owner.put(target, self._reader.value(node["state"]))
         except Exception as error:
             raise _misfit(path, f"{type(error).__name__}: {error}") from error
-        return target
 
     def _plan_dict(self, target: dict[Any, Any], node: Any, path: Path) -> Step:
         saved = self._members(node)

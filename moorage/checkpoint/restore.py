@@ -26,7 +26,7 @@ def restore_newest(
                             f"{which.name} in {directory} was saved by {found.ranks} rank(s), and "
                             f"this job has {agreement.size}; run it with {found.ranks}"
                         )
-                    reader = ShardReader(folder, which, found.shards[agreement.rank])
+                    reader = ShardReader(folder, which, found, agreement.rank)
                     stack.callback(reader.close)
                 except DamagedError as error:
                     fault = str(error)

@@ -102,9 +102,9 @@ class Writer:
         self._sequence += 1
         return Save(step, CheckpointId(self.attempt, self._sequence), self.directory)
 
-    def capture(self, link: FlusherLink, save: Save, layout: Layout) -> None:
+    def capture(self, link: FlusherLink, save: Save, layout: Layout, text: bytes) -> None:
         self.last = save
-        link.capture(save, layout, self.damaged[:_MOST_DAMAGED])
+        link.capture(save, layout, text, self.damaged[:_MOST_DAMAGED])
         if not link.is_open:
             save.raise_new_failure()
 

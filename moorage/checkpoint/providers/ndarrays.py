@@ -1,61 +1,66 @@
 """NumPy arrays."""
 
-import ast
-import functools
 from typing import Any
 
 import numpy as np
-from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import NDArray
 
-from moorage.checkpoint.providers import Bytes, UnsupportedError
-
-_SAFETENSORS = {
-    "BOOL": "|b1", "U8": "|u1", "I8": "|i1", "U16": "<u2", "I16": "<i2", "U32": "<u4",
-    "I32": "<i4", "U64": "<u8", "I64": "<i8", "F16": "<f2", "F32": "<f4", "F64": "<f8",
-}  # fmt: skip
-_NAMES = {code: name for name, code in _SAFETENSORS.items()}
+from moorage.checkpoint.providers import dtypes
+from moorage.checkpoint.providers.contract import Block, Bytes
+from moorage.checkpoint.providers.dtypes import UnsupportedError
+from moorage.checkpoint.providers.strides import elements_over, slices_over
 
 
-def _spell(dtype: np.dtype[Any]) -> str:
-    if name := _NAMES.get(dtype.str):
-        return name
-    if not dtype.hasobject and dtype.kind in "biufcmMSUV":
-        spelled = f"numpy:{dtype_to_descr(dtype)!r}"
-        if _read(spelled) == dtype:
-            return spelled
-    raise UnsupportedError(f"an array of dtype {dtype} cannot be saved without pickle")
+def from_bytes(data: Bytes, dtype: str, shape: list[int]) -> NDArray[Any]:
+    return np.ndarray(shape, dtypes.read_numpy(dtype), buffer=data)
 
 
-@functools.cache
-def _read(spelled: str) -> np.dtype[Any]:
-    if spelled in _SAFETENSORS:
-        return np.dtype(_SAFETENSORS[spelled])
-    dtype: np.dtype[Any] = descr_to_dtype(ast.literal_eval(spelled.removeprefix("numpy:")))
-    if dtype.hasobject:  # Bytes from a file must never be taken for pointers.
-        raise UnsupportedError(f"an array of dtype {dtype} cannot be read")
-    return dtype
+def _bytes_of(array: NDArray[Any]) -> Bytes:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-class Ndarrays:
-    name = "ndarray"
+class NdarrayBlock(Block):
+    saved_kind = "ndarray"
 
-    def describe(self, value: NDArray[Any]) -> tuple[str, list[int], int]:
-        if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+    def __init__(self, array: NDArray[Any]) -> None:
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
             raise UnsupportedError("a masked array would lose its mask; save .data and .mask")
-        return _spell(value.dtype), list(value.shape), value.nbytes
+        self._array = np.asarray(array)
+        self.shape, self.size_bytes = array.shape, array.nbytes
+        self.saved_dtype = dtypes.spell_numpy(array.dtype)
 
-    def identity(self, value: NDArray[Any]) -> object:
-        return value.__array_interface__["data"][0], value.shape, value.strides, value.dtype
+    def read(self, start: int, room: memoryview) -> None:
+        if room.nbytes:
+            first, end, wanted = elements_over(start, room.nbytes, self._array.itemsize)
+            room[:] = self._elements(first, end)[wanted].data
 
-    def to_bytes(self, value: NDArray[Any]) -> Bytes:
-        return np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+    def write(self, start: int, data: memoryview) -> None:
+        if not data.nbytes:
+            return
+        array, given = self._array, np.frombuffer(data, np.uint8)
+        if array.flags.c_contiguous:
+            _bytes_of(array)[start : start + given.size] = given
+            return
+        first, end, wanted = elements_over(start, given.size, array.itemsize)
+        if (end - first) * array.itemsize != given.size:
+            given, part = self._elements(first, end).copy(), given
+            given[wanted] = part
+        for index in slices_over(self.shape, first, end):
+            target = array[index]
+            target[...] = np.ndarray(target.shape, array.dtype, buffer=given)
+            given = given[target.nbytes :]
 
-    def from_bytes(self, data: Bytes, dtype: str, shape: list[int]) -> NDArray[Any]:
-        return np.ndarray(shape, _read(dtype), buffer=data)
+    def _elements(self, first: int, end: int) -> Bytes:
+        if self._array.flags.c_contiguous:
+            return _bytes_of(self._array.reshape(-1)[first:end])
+        parts = [_bytes_of(self._array[index]) for index in slices_over(self.shape, first, end)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def is_writable(self, value: NDArray[Any]) -> bool:
-        return value.flags.writeable
+    def host_address(self) -> int | None:
+        return self._array.ctypes.data if self._array.flags.c_contiguous else None
 
-    def assign(self, target: NDArray[Any], value: NDArray[Any]) -> None:
-        np.copyto(target, value)
+    def memory_identity(self) -> object:
+        return self._array.ctypes.data, self.shape, self._array.strides, self.saved_dtype
+
+    def can_be_written(self) -> bool:
+        return self._array.flags.writeable

@@ -1,56 +1,106 @@
 """Dense torch tensors. Imported only for a state or a checkpoint that holds one."""
 
+import ctypes
+import math
+
 import torch
 
-from moorage.checkpoint.providers import Bytes, UnsupportedError
+from moorage.checkpoint.providers import dtypes
+from moorage.checkpoint.providers.contract import Block, Bytes
+from moorage.checkpoint.providers.dtypes import UnsupportedError
+from moorage.checkpoint.providers.strides import elements_over, slices_over
 
-_SAFETENSORS = {
-    "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32",
-    "I32": "int32", "U64": "uint64", "I64": "int64", "F16": "float16", "BF16": "bfloat16",
-    "F32": "float32", "F64": "float64", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
-}  # fmt: skip
-_NAMES = {f"torch.{name}": spelled for spelled, name in _SAFETENSORS.items()}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def _read(spelled: str) -> torch.dtype:
-    dtype = vars(torch).get(_SAFETENSORS.get(spelled, spelled.removeprefix("torch.")))
-    if not isinstance(dtype, torch.dtype):
-        raise UnsupportedError(f"this release of torch has no dtype {spelled}")
-    return dtype
+def from_bytes(data: Bytes, dtype: str, shape: list[int]) -> torch.Tensor:
+    if not data.size:
+        return torch.empty(shape, dtype=dtypes.read_torch(dtype), device="cpu")
+    return torch.from_numpy(data).view(dtypes.read_torch(dtype)).reshape(shape)
 
 
-class Tensors:
-    name = "tensor"
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    # Not reshape: a dimension of one may keep a stride that view(uint8) refuses.
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
 
-    def describe(self, value: torch.Tensor) -> tuple[str, list[int], int]:
-        if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise UnsupportedError(f"a {type(value).__name__} is not supported; use plain tensors")
-        if torch.nn.parameter.is_lazy(value) or value.is_meta:
+
+class TensorBlock(Block):
+    """Never calls `numpy()`, which would stop the job's storage from ever being resized."""
+
+    saved_kind = "tensor"
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        if type(tensor) not in _PLAIN:
+            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                raise UnsupportedError(
+                    f"a {type(tensor).__name__} is not a plain tensor; see moorage.register"
+                )
+            if torch.nn.parameter.is_lazy(tensor):
+                raise UnsupportedError("the tensor has no data yet")
+        if tensor.is_meta:
             raise UnsupportedError("the tensor has no data yet")
-        if value.layout != torch.strided or value.is_quantized or value.is_nested:
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise UnsupportedError("sparse, quantized and nested tensors are not supported")
-        dtype = str(value.dtype)
-        return _NAMES.get(dtype, dtype), list(value.shape), value.numel() * value.element_size()
+        # Detached, it keeps today's storage even if the parameter is given another.
+        self.tensor = tensor.detach() if tensor.requires_grad else tensor
+        # The tensor whose `_version` counts the job's writes.
+        self.written_through = self.tensor
+        self.shape, self.size_bytes = tuple(tensor.shape), tensor.nbytes
+        self.saved_dtype = dtypes.spell_torch(tensor.dtype)
 
-    def identity(self, value: torch.Tensor) -> object:
-        view = value.shape, value.stride(), value.dtype, value.is_conj(), value.is_neg()
-        return value.device, value.data_ptr(), view
+    def read(self, start: int, room: memoryview) -> None:
+        if room.nbytes:
+            torch.frombuffer(room, dtype=torch.uint8).copy_(self.bytes_at(start, room.nbytes))
 
-    def to_bytes(self, value: torch.Tensor) -> Bytes:
+    def bytes_at(self, start: int, size_bytes: int) -> torch.Tensor:
+        """On the tensor's own device, and without a copy if it is dense."""
+        if self._is_dense():
+            return _bytes_of(self.tensor)[start : start + size_bytes]
+        first, end, wanted = elements_over(start, size_bytes, self.tensor.itemsize)
+        parts = [_bytes_of(self.tensor[index]) for index in slices_over(self.shape, first, end)]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts))[wanted]
+
+    def write(self, start: int, data: memoryview) -> None:
+        if not data.nbytes:
+            return
+        tensor = self.tensor
+        room = bytearray(data) if data.readonly else data
+        with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+            given = torch.frombuffer(room, dtype=torch.uint8)
+            if (address := self.host_address()) is not None:
+                ctypes.memmove(address + start, given.data_ptr(), data.nbytes)
+                torch.autograd.graph.increment_version(tensor)
+            elif self._is_dense():
+                self.bytes_at(start, data.nbytes).copy_(given)
+            else:
+                self._write_strided(start, given)
+
+    def _write_strided(self, start: int, given: torch.Tensor) -> None:
+        item_bytes = self.tensor.itemsize
+        first, end, wanted = elements_over(start, given.numel(), item_bytes)
+        # A copy is aligned, and holds the rest of an element that the range cuts through.
+        whole = self.bytes_at(first * item_bytes, (end - first) * item_bytes).clone()
+        whole[wanted] = given
+        elements = whole.view(self.tensor.dtype)
+        for index in slices_over(self.shape, first, end):
+            target = self.tensor[index]
+            count = math.prod(target.shape)
+            target.copy_(elements[:count].view(target.shape))
+            elements = elements[count:]
+
+    def _is_dense(self) -> bool:
         # A conjugate or negated view looks contiguous, but its memory holds other values.
-        dense = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        # Not reshape: a dimension of one may keep a stride that view(uint8) refuses.
-        return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+        return self.tensor.is_contiguous() and not (self.tensor.is_conj() or self.tensor.is_neg())
 
-    def from_bytes(self, data: Bytes, dtype: str, shape: list[int]) -> torch.Tensor:
-        if not data.size:
-            return torch.empty(shape, dtype=_read(dtype), device="cpu")
-        return torch.from_numpy(data).view(_read(dtype)).reshape(shape)
+    def host_address(self) -> int | None:
+        return self.tensor.data_ptr() if self.tensor.is_cpu and self._is_dense() else None
 
-    def is_writable(self, value: torch.Tensor) -> bool:
-        steps = zip(value.shape, value.stride(), strict=True)
-        return not value.numel() or all(stride or size == 1 for size, stride in steps)
+    def memory_identity(self) -> object:
+        tensor = self.tensor
+        view = None if self._is_dense() else (tensor.stride(), tensor.is_conj(), tensor.is_neg())
+        return tensor.data_ptr(), tensor.get_device(), self.shape, self.saved_dtype, view
 
-    def assign(self, target: torch.Tensor, value: torch.Tensor) -> None:
-        with torch.inference_mode() if target.is_inference() else torch.no_grad():
-            target.copy_(value)
+    def can_be_written(self) -> bool:
+        steps = zip(self.shape, self.tensor.stride(), strict=True)
+        return not self.size_bytes or all(stride or size == 1 for size, stride in steps)
