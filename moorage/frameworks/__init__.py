@@ -1,0 +1,1 @@
+"""What the callbacks for Lightning and for Hugging Face's Trainer share."""

@@ -1,0 +1,5 @@
+"""Checkpointing for Lightning: `Trainer(callbacks=[MoorageCallback()])`."""
+
+from moorage.lightning.callback import MoorageCallback
+
+__all__ = ["MoorageCallback"]
