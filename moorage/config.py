@@ -112,6 +112,17 @@ class Saves(_Section, frozen=True):
         return SaveTerms(self.margin, self.default_time, self.max_time)
 
 
+class FlushBehind(_Section, frozen=True):
+    mode: Mode = "off"
+    # Bytes a second, for each flusher.
+    rate: Size = Size(256 << 20)
+    memory: Size = Size(8 << 30)
+
+    def __post_init__(self) -> None:
+        if self.rate < 1:
+            raise ValueError('rate must be above zero; write "256M" for that much a second')
+
+
 class TimeLimit(_Section, frozen=True):
     mode: Mode = "enforce"
     lead: Time = Time(60)
@@ -126,7 +137,12 @@ class Config(_Section, frozen=True):
     urgent: tuple[Urgent, ...] = ()
     victims: Victims = Victims()
     saves: Saves = Saves()
+    flush_behind: FlushBehind = FlushBehind()
     time_limit: TimeLimit = TimeLimit()
+
+    def __post_init__(self) -> None:
+        if self.flush_behind.mode != "off" and not 0 < self.node.pool <= self.flush_behind.memory:
+            raise ValueError("flush_behind.memory must hold a node.pool, or no victim would fit")
 
 
 def load(path: Path | None = None) -> Config:

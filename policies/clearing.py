@@ -181,9 +181,13 @@ def _ask_where_time_is_left(
     victims, spare_s = dict(clearing.victims), budget_s - clearing.seconds
     for job, action in clearing.victims.items():
         price = prices[job]
-        if action == SAVE or price.save_s is None or spare_s <= 0:
+        if action == SAVE or price.save_s is None:
             continue
-        if not price.measured:
+        if price.flushes_behind and price.measured:
+            # A capture needs no file system, so it has the whole time, beside all other saves.
+            if price.save_s <= budget_s and (price.save_s <= _SHORT_SAVE_S or _saving_pays(price)):
+                victims[job] = SAVE
+        elif not price.measured and spare_s > 0:
             # Its time is the site's guess, and the cutoff bounds the wait.
             victims[job] = SAVE
         elif price.save_s <= spare_s and (price.save_s <= _SHORT_SAVE_S or not price.requeueable):

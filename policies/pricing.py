@@ -28,6 +28,9 @@ class Standing:
     # From a notice until durable, as measured.
     save_s: float | None = None
     misses: int = 0
+    # From a notice until captured, as measured, and whether its nodes can be given away then.
+    capture_s: float | None = None
+    flushes_behind: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,18 @@ class Price:
     measured: bool
     trust: float
     requeueable: bool
+    # Whether `save_s` ends with the capture.
+    flushes_behind: bool = False
 
 
 def time_to_save_s(standing: Standing, terms: SaveTerms) -> int:
+    """From a notice until durable."""
+    return _allowed_s(standing.save_s, terms)
+
+
+def _allowed_s(measured_s: float | None, terms: SaveTerms) -> int:
     """The job's own measurement is a claim, so the site's cap bounds it."""
-    wanted_s = terms.default_s if standing.save_s is None else standing.save_s * terms.margin
+    wanted_s = terms.default_s if measured_s is None else measured_s * terms.margin
     return max(1, math.ceil(min(wanted_s, terms.max_s)))
 
 
@@ -59,7 +69,12 @@ def price(job: Job, standing: Standing, terms: SaveTerms, now: float) -> Price:
     unsaved_s = max(0.0, now - max(started_at, durable_at or started_at))
     kill_loss = nodes * unsaved_s
     trust = _FIRST_TRUST * _TRUST_AFTER_MISS**standing.misses
-    save_s = time_to_save_s(standing, terms) if standing.askable else None
+    # Only a job that will start again can be held until it is durable.
+    behind = standing.askable and standing.flushes_behind and job.requeueable
+    measured_s = (
+        standing.capture_s if behind and standing.capture_s is not None else standing.save_s
+    )
+    save_s = _allowed_s(measured_s, terms) if standing.askable else None
     save_loss = None
     if save_s is not None and job.requeueable:
         save_loss = nodes * save_s + (1 - trust) * kill_loss
@@ -70,7 +85,8 @@ def price(job: Job, standing: Standing, terms: SaveTerms, now: float) -> Price:
         kill_loss=kill_loss,
         save_s=save_s,
         save_loss=save_loss,
-        measured=standing.save_s is not None,
+        measured=measured_s is not None,
         trust=trust,
         requeueable=job.requeueable,
+        flushes_behind=behind,
     )

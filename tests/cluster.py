@@ -6,10 +6,13 @@ import pwd
 import re
 import subprocess
 import sys
+import sysconfig
 import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from moorage import config
 from moorage.errors import MoorageError
@@ -26,6 +29,28 @@ def as_user(user):
         return {}
     entry = pwd.getpwnam(user)
     return {"user": entry.pw_uid, "group": entry.pw_gid, "extra_groups": []}
+
+
+class Disk:
+    """A Python for `start_cluster`, whose flushers meet a file system that the test steers."""
+
+    def __init__(self, folder):
+        self._folder, self.python = folder, folder / "bin" / "python"
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+        packages = next(folder.glob("lib/*/site-packages"))
+        (packages / "steered_disk.py").write_text((PROGRAMS / "steered_disk.py").read_text())
+        ours = sysconfig.get_path("purelib")
+        (packages / "ours.pth").write_text(f"import site, steered_disk; site.addsitedir({ours!r})")
+
+    def stall(self):
+        (self._folder / "stalls").touch()
+
+    def resume(self):
+        (self._folder / "stalls").unlink()
+
+    def fail(self):
+        (self._folder / "fails").touch()
+        self.resume()
 
 
 @dataclass
@@ -103,6 +128,14 @@ class Job:
             "the planner to hear of the save",
         )
         return int(re.findall(r"^saved (\d+)", self.log, re.M)[-1])
+
+    def let_age(self, seconds):
+        """Until the planner sees that much more unsaved work."""
+        until_s = self.cluster.reported(self.id).unsaved_seconds + seconds
+        wait_for(lambda: self.cluster.reported(self.id).unsaved_seconds > until_s, "work to age")
+
+    def checkpoints(self):
+        return list(self.folder.glob("ckpt/checkpoint-*"))
 
     def finish(self):
         """Lets the counting program end, once it runs."""
@@ -190,6 +223,9 @@ class Cluster:
         """What `moorage why` says, without starting a command."""
         why = ask(config.load(self.sandbox.config_path), AskWhy(job), Why)
         return "\n".join([why.summary, *(event.text for event in why.events)])
+
+    def flushers(self, node):
+        return psutil.Process(self.sandbox.pid(f"node.{node}")).children()
 
     def reservations(self):
         return re.findall(r"ReservationName=(\S+)", self.out("scontrol", "show", "reservation"))

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 from moorage.sandbox.cluster import Sandbox
-from tests.cluster import Cluster
+from tests.cluster import Cluster, Disk
 from tests.support import ROOT, require
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -53,6 +53,11 @@ def public_python():
     subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
     yield folder / "bin" / "python"
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def disk(public_folder):
+    return Disk(public_folder / "disk")
 
 
 @pytest.fixture

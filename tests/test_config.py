@@ -37,6 +37,8 @@ def test_times_and_sizes_are_read_as_people_type_them(tmp_path, encoding):
         ('[preemption]\nmode = "on"', "preemption.mode: must be off, observe or enforce, not 'on'"),
         ('[preemption]\nlease = "5m"', "preemption: lease must be from 5s to 60s"),
         ('[node]\npool = "lots"', "node.pool: lots: not a size"),
+        ('[flush_behind]\nrate = "0"', "flush_behind: rate must be above zero"),
+        ('[flush_behind]\nmode = "enforce"\nmemory = "1G"', "memory must hold a node.pool"),
         ("[[urgent]]\nmax_nodes = 4", "urgent[0]: name users, accounts or qos"),
         ('[[urgent]]\nusers = ["ana"]', "urgent[0]: missing key `max_nodes`"),
         ("[planner", "line 1|end of document"),

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # Exits and touched stamps send no message, so they are looked for.
 _MARKED_POLL_S = 0.02
+_FLUSH_POLL_S = 0.25
 _CALM_POLL_S = 2
 # After a restart, time for the running Checkpointers to call back before jobs are reported.
 _CALL_BACK_S = 1
@@ -27,12 +28,13 @@ def run(config: Config, node: str) -> None:
     jobs_dir.mkdir(exist_ok=True)
     # Users may enter their job's folder, and cannot list the others.
     jobs_dir.chmod(0o711)
+    (run_dir / "flushers").mkdir(mode=0o700, exist_ok=True)
     asyncio.run(_serve(config, node, run_dir))
 
 
 async def _serve(config: Config, node: str, run_dir: Path) -> None:
-    jobs = Jobs(run_dir / "jobs", uid_of(config.cluster.slurmd_user))
-    flushers = Flushers(config.node)
+    flushers = Flushers(config, run_dir / "flushers")
+    jobs = Jobs(run_dir / "jobs", uid_of(config.cluster.slurmd_user), flushers)
     uplink = Uplink(config, node, jobs)
     jobs.refresh()
     async with asyncio.TaskGroup() as tasks:
@@ -41,7 +43,8 @@ async def _serve(config: Config, node: str, run_dir: Path) -> None:
         await asyncio.sleep(_CALL_BACK_S if jobs.running else 0)
         tasks.create_task(uplink.run())
         while True:
-            await uplink.next_orders(_MARKED_POLL_S if jobs.marked else _CALM_POLL_S)
+            calm_s = _FLUSH_POLL_S if flushers.any_behind else _CALM_POLL_S
+            await uplink.next_orders(_MARKED_POLL_S if jobs.marked else calm_s)
             jobs.refresh()
-            flushers.tend(jobs.running)
+            flushers.tend(jobs.running, jobs.held)
             uplink.changed()

@@ -1,76 +1,171 @@
 """Starts each job's flusher, as the job's user and outside the job, within the site's bounds."""
 
+import contextlib
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
-from moorage import config
+import msgspec
+
+from moorage.config import Config
 from moorage.daemons.node import processes
 from moorage.daemons.node.folder import Attempt
 from moorage.errors import MoorageError
 from moorage.protocol import packets
-from moorage.protocol.job import Adopt, flusher_command
+from moorage.protocol.cluster import OUTLIVE_JOB_S, Flush
+from moorage.protocol.job import Adopt, FlushBehind, flusher_command
 
 log = logging.getLogger(__name__)
 
-# A flusher is outside Slurm's control, so its life after the job is bounded here.
-_OUTLIVE_JOB_S = 900
+# Long enough for a planner that was away to come back and ask.
+_KEEP_OUTCOME_S = 3600
 
 
-@dataclass
-class _Flusher:
+class _Record(msgspec.Struct):
+    """Kept in a file, so that a restarted daemon knows the flushers of the one before."""
+
     attempt: Attempt
     uid: int
-    process: subprocess.Popen[bytes]
-    control: socket.socket
+    pid: int
+    started: int | None
+    # Whether its job was evicted, so that its pool counts against the memory set aside.
+    behind: bool = False
+
+
+@dataclass(eq=False)
+class _Flusher:
+    record: _Record
+    # Both are None for an earlier daemon's.
+    process: subprocess.Popen[bytes] | None = None
+    control: socket.socket | None = None
     orphaned_at: float | None = None
+
+    @property
+    def is_serving(self) -> bool:
+        return self.control is not None and not self.record.behind
+
+    def flush(self) -> Flush:
+        if self.process is None:
+            started = processes.started(self.record.pid)
+            return "flushing" if started and started == self.record.started else "unknown"
+        status = self.process.poll()
+        return "flushing" if status is None else "failed" if status else "written"
+
+    def hang_up(self) -> None:
+        if self.control:
+            self.control.close()
+        self.control = None
 
 
 class Flushers:
-    def __init__(self, bounds: config.Node) -> None:
-        self._bounds = bounds
+    def __init__(self, config: Config, folder: Path) -> None:
+        self._bounds, self._site, self._folder = config.node, config.flush_behind, folder
         self._flushers: list[_Flusher] = []
+        self._outcomes: dict[Attempt, tuple[Flush, float]] = {}
+        for path in folder.iterdir():
+            try:
+                record = msgspec.json.decode(path.read_bytes(), type=_Record)
+            except (OSError, msgspec.MsgspecError):
+                path.unlink(missing_ok=True)
+            else:
+                self._flushers.append(_Flusher(record))
+        self._reap()
+
+    @property
+    def any_behind(self) -> bool:
+        return any(flusher.record.behind for flusher in self._flushers)
 
     def connect(self, attempt: Attempt, peer: packets.Peer) -> socket.socket:
         """A socket to the job's flusher, for a process of the job."""
         self._reap()
-        serving = (f for f in self._flushers if f.attempt == attempt and f.orphaned_at is None)
-        flusher = next(serving, None) or self._start(attempt, peer)
+        flusher = next((f for f in self._of(attempt) if f.is_serving), None)
+        control = (flusher or self._start(attempt, peer)).control
+        assert control is not None
         theirs, flushers = packets.pair()
         with flushers:
             try:
-                packets.send(flusher.control, Adopt(), [flushers.fileno()])
+                packets.send(control, Adopt(), [flushers.fileno()])
             except OSError:
                 theirs.close()
                 raise
         return theirs
 
-    def tend(self, running: set[Attempt]) -> None:
-        """Tell the flushers of ended jobs to finish, and end those that do not."""
+    def may_flush_behind(self, attempt: Attempt) -> bool:
+        """Whether this daemon can pace the job's flusher, and the site has room for its pool.
+
+        The room goes to the oldest flushers, so that it is never promised to two victims at once.
+        """
+        if self._site.mode == "off":
+            return False
+        room = self._site.memory // self._bounds.pool - sum(f.record.behind for f in self._flushers)
+        promised = [flusher for flusher in self._flushers if flusher.is_serving][: max(0, room)]
+        own = self._of(attempt)
+        return bool(own) and all(flusher in promised for flusher in own)
+
+    def flush_of(self, attempt: Attempt) -> Flush:
+        return "flushing" if self._of(attempt) else self._outcomes.get(attempt, ("unknown", 0))[0]
+
+    def tend(self, running: set[Attempt], held: set[Attempt]) -> None:
+        """Tell the flushers of ended jobs to finish, and end those that do not.
+
+        Those of victims that the planner has `held` are paced, and their time does not run.
+        """
         self._reap()
         now = time.monotonic()
         for flusher in self._flushers:
-            if flusher.orphaned_at is None and flusher.attempt not in running:
+            record = flusher.record
+            if record.attempt in held and self.may_flush_behind(record.attempt):
+                self._put_behind(flusher)
+            if record.behind and record.attempt in held:
+                continue
+            if flusher.orphaned_at is None and (record.behind or record.attempt not in running):
                 flusher.orphaned_at = now
-                flusher.control.close()
-            elif flusher.orphaned_at is not None and now - flusher.orphaned_at > _OUTLIVE_JOB_S:
-                log.warning("job %d: ending a flusher that is still running", flusher.attempt[0])
-                flusher.process.kill()
+                flusher.hang_up()
+            elif flusher.orphaned_at is not None and now - flusher.orphaned_at > OUTLIVE_JOB_S:
+                log.warning("job %d: ending a flusher that is still running", record.attempt[0])
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(record.pid, signal.SIGKILL)
+
+    def _of(self, attempt: Attempt) -> list[_Flusher]:
+        return [flusher for flusher in self._flushers if flusher.record.attempt == attempt]
+
+    def _put_behind(self, flusher: _Flusher) -> None:
+        assert flusher.control is not None
+        with contextlib.suppress(OSError):
+            packets.send(flusher.control, FlushBehind(int(self._site.rate)))
+        flusher.record.behind = True
+        self._write(flusher.record)
+        log.info("job %d: flushing behind the hand-over", flusher.record.attempt[0])
 
     def _reap(self) -> None:
-        for flusher in [f for f in self._flushers if f.process.poll() is not None]:
-            flusher.control.close()
-            self._flushers.remove(flusher)
+        now = time.monotonic()
+        self._outcomes = {a: o for a, o in self._outcomes.items() if now < o[1] + _KEEP_OUTCOME_S}
+        for flusher in list(self._flushers):
+            if (outcome := flusher.flush()) != "flushing":
+                flusher.hang_up()
+                self._flushers.remove(flusher)
+                self._outcomes[flusher.record.attempt] = outcome, now
+                (self._folder / str(flusher.record.pid)).unlink(missing_ok=True)
+
+    def _write(self, record: _Record) -> None:
+        path = self._folder / str(record.pid)
+        try:
+            path.write_bytes(msgspec.json.encode(record))
+        except OSError as error:
+            log.error("cannot write %s: %s", path, error.strerror)
 
     def _start(self, attempt: Attempt, peer: packets.Peer) -> _Flusher:
-        pools = 1 + sum(flusher.uid == peer.uid for flusher in self._flushers)
-        if pools * self._bounds.pool > self._bounds.pool_per_user:
+        # Victims' pools have memory of their own, so an urgent job never goes without.
+        uids = [flusher.record.uid for flusher in self._flushers if not flusher.record.behind]
+        if (1 + uids.count(peer.uid)) * self._bounds.pool > self._bounds.pool_per_user:
             raise MoorageError("your jobs on this node already use the site's pool_per_user")
-        if (1 + len(self._flushers)) * self._bounds.pool > self._bounds.pool_per_node:
+        if (1 + len(uids)) * self._bounds.pool > self._bounds.pool_per_node:
             raise MoorageError("the jobs on this node already use the site's pool_per_node")
         credentials = processes.credentials_of(peer.pid)
         if credentials.uid != peer.uid:
@@ -98,5 +193,7 @@ class Flushers:
                 control.close()
                 raise
         log.info("job %d: started flusher %d as uid %d", attempt[0], process.pid, peer.uid)
-        self._flushers.append(_Flusher(attempt, peer.uid, process, control))
+        record = _Record(attempt, peer.uid, process.pid, processes.started(process.pid))
+        self._write(record)
+        self._flushers.append(_Flusher(record, process, control))
         return self._flushers[-1]

@@ -2,12 +2,13 @@
 
 import logging
 import signal
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from moorage.daemons.node.client import Client
 from moorage.daemons.node.folder import BATCH_STEP, Attempt, JobFolder, Step
 from moorage.daemons.node.processes import UNKNOWN_STATUS
-from moorage.protocol.cluster import Answer, Ask, JobReport, Mark
+from moorage.daemons.node.rehearsal import Rehearsal
+from moorage.protocol.cluster import Answer, Ask, Flush, JobReport, Mark
 from moorage.protocol.job import Notice, Progress, Withdrawn
 
 log = logging.getLogger(__name__)
@@ -18,19 +19,6 @@ _EXIT_AFTER_SAVING_S = 30
 _TERM_ARRIVES_S = 1
 # File times come from a clock that lags by up to a tick.
 _FILE_CLOCK_LAG_S = 0.02
-
-
-@dataclass(eq=False)
-class Client:
-    """A Checkpointer, or the runner of --ckpt-command."""
-
-    step: int
-    is_library: bool
-    send: Callable[[Notice | Withdrawn], None]
-    progress: Progress = field(default_factory=Progress)
-    finished: bool = False
-    command_status: int | None = None
-    connected: bool = True
 
 
 @dataclass
@@ -54,6 +42,7 @@ class LocalJob:
         self.active_at = now
         self._clients: list[Client] = []
         self._asking: _Asking | None = None
+        self._rehearsal: Rehearsal | None = None
         # A signal or a command cannot be taken back, so whatever marks come and go, the steps that
         # had one stay guarded, and an exit before this time is put down to it.
         self._signalled: set[int] = set()
@@ -63,7 +52,16 @@ class LocalJob:
 
     @property
     def marked(self) -> bool:
-        return self._asking is not None
+        """Whether an answer or an exit may come at any moment."""
+        return self._asking is not None and not (self.is_held and not self.steps)
+
+    @property
+    def is_held(self) -> bool:
+        """Evicted, and kept from starting again while its flush goes on."""
+        if self._asking is None or not self._asking.mark.flush_behind:
+            return False
+        # The job may be gone before the planner has said so.
+        return self._asking.mark.evicted or (bool(self._asking.mark.farewell) and not self.steps)
 
     def refresh(self, now: float) -> None:
         self.steps = self.folder.steps()
@@ -80,6 +78,13 @@ class LocalJob:
         self._clients.append(client)
         if self._asking:
             self._notify(self._asking, now)
+        elif self._rehearsal:
+            self._rehearsal.ask(client)
+
+    def hear(self, client: Client, progress: Progress) -> None:
+        client.progress = progress
+        if self._rehearsal:
+            self._rehearsal.hear(client)
 
     def leave(self, client: Client) -> None:
         client.connected = False
@@ -108,6 +113,16 @@ class LocalJob:
             self._asking.had_exit = mark.ask != "library" or any(s is not None for s in statuses)
         self._notify(self._asking, now)
 
+    def rehearse(self, mark: Mark | None, now: float) -> None:
+        """None ends a rehearsal."""
+        if self._rehearsal and (mark is None or mark.notice != self._rehearsal.mark.notice):
+            self._rehearsal.end()
+            self._rehearsal = None
+        if mark and not self._rehearsal and not self._asking:
+            self._rehearsal = Rehearsal(mark, now)
+            for client in self._clients:
+                self._rehearsal.ask(client)
+
     def withdraw(self, now: float) -> None:
         asking, self._asking = self._asking, None
         if asking is None:
@@ -127,7 +142,7 @@ class LocalJob:
         else:
             self.folder.remove("mark")
 
-    def report(self) -> JobReport | None:
+    def report(self, may_flush_behind: bool, flush: Flush) -> JobReport | None:
         if not self._asking and not self.steps:
             return None
         ask, signal_name = self._how_to_ask()
@@ -139,6 +154,13 @@ class LocalJob:
             durable_at = self._last_saved_at() or None
         # A notice is seen at the next tick.
         costs = [p.save_s + (p.tick_s or 0) for p in libraries if p.save_s is not None]
+        captures = [p.capture_s + (p.tick_s or 0) for p in libraries if p.capture_s is not None]
+        # Of the Checkpointers that have saved, each must have done so through our flusher.
+        ours = len(captures) == len(costs)
+        behind = self._asking is not None and self._asking.mark.flush_behind
+        answer = self._answer(self._asking) if self._asking else None
+        if answer == "captured" and not (behind and may_flush_behind):
+            answer = "pending"
         return JobReport(
             *self.attempt,
             ask=ask,
@@ -146,7 +168,11 @@ class LocalJob:
             durable_at=durable_at,
             save_s=min(max(costs), 1e9) if costs else None,
             notice=self._asking.mark.notice if self._asking else None,
-            answer=self._answer(self._asking) if self._asking else None,
+            answer=answer,
+            capture_s=min(max(captures), 1e9) if captures and ours else None,
+            may_flush_behind=may_flush_behind and ours,
+            flush=flush if behind else None,
+            timing=self._rehearsal.timing() if self._rehearsal else None,
         )
 
     def _how_to_ask(self) -> tuple[Ask | None, str]:
@@ -182,7 +208,8 @@ class LocalJob:
         asking.clients += fresh
         self._arm_guard(asking, now)
         notice = Notice(
-            mark.notice, mark.reason, mark.deadline, mark.expires_at, mark.wait, mark.text
+            *(mark.notice, mark.reason, mark.deadline, mark.expires_at, mark.wait, mark.text),
+            flush_behind=mark.flush_behind,
         )
         for client in fitting if mark.ask == "library" else fresh:
             client.send(notice)
@@ -250,9 +277,10 @@ def _library_answer(clients: list[Client]) -> Answer | None:
     unfinished = [client for client in clients if not client.finished]
     if not unfinished:
         return "finished" if clients else None
-    if any(client.connected and not client.progress.waiting for client in unfinished):
-        return "pending"
-    return "stopped" if all(client.progress.waiting for client in unfinished) else "failed"
+    unsaved = [c for c in unfinished if not (c.progress.waiting or c.progress.captured)]
+    if unsaved:
+        return "pending" if any(client.connected for client in unsaved) else "failed"
+    return "stopped" if all(client.progress.waiting for client in unfinished) else "captured"
 
 
 def _signal_name(flag: str) -> str | None:

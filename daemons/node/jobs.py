@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moorage.daemons.node import processes
+from moorage.daemons.node.flushers import Flushers
 from moorage.daemons.node.folder import Attempt, JobFolder, Step, attempts_in
 from moorage.daemons.node.job import LocalJob
 from moorage.protocol.cluster import JobReport, Mark
@@ -15,7 +16,8 @@ _KEEP_IDLE_S = 120
 
 
 class Jobs:
-    def __init__(self, jobs_dir: Path, slurmd_uid: int) -> None:
+    def __init__(self, jobs_dir: Path, slurmd_uid: int, flushers: Flushers) -> None:
+        self._flushers = flushers
         self._jobs_dir = jobs_dir
         self._slurmd_uid = slurmd_uid
         self._jobs: dict[Attempt, LocalJob] = {}
@@ -27,6 +29,10 @@ class Jobs:
     @property
     def running(self) -> set[Attempt]:
         return {attempt for attempt, job in self._jobs.items() if job.steps}
+
+    @property
+    def held(self) -> set[Attempt]:
+        return {attempt for attempt, job in self._jobs.items() if job.is_held}
 
     def refresh(self) -> None:
         now = time.time()
@@ -61,12 +67,19 @@ class Jobs:
 
     def obey(self, marks: Sequence[Mark]) -> None:
         now = time.time()
-        marked = {(mark.raw_id, mark.restarts): mark for mark in marks}
+        marked = {(m.raw_id, m.restarts): m for m in marks if m.reason != "rehearsal"}
+        rehearsed = {(m.raw_id, m.restarts): m for m in marks if m.reason == "rehearsal"}
+        # Withdrawals go first, since they name no notice.
         for attempt, job in self._jobs.items():
             if attempt not in marked:
                 job.withdraw(now)
+            job.rehearse(rehearsed.get(attempt), now)
         for attempt, mark in marked.items():
             self.get(attempt).mark(mark, now)
 
     def reports(self) -> tuple[JobReport, ...]:
-        return tuple(filter(None, (job.report() for job in self._jobs.values())))
+        reports = (
+            job.report(self._flushers.may_flush_behind(attempt), self._flushers.flush_of(attempt))
+            for attempt, job in self._jobs.items()
+        )
+        return tuple(filter(None, reports))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 # Positions in /proc/PID/stat, counted from the field after the name.
-_STATE, _PARENT, _SESSION, _THREADS, _EXIT_STATUS = 0, 1, 3, 17, 49
+_STATE, _PARENT, _SESSION, _THREADS, _STARTED, _EXIT_STATUS = 0, 1, 3, 17, 19, 49
 _MAX_DEPTH = 256
 # A task that is gone without a record of its status.
 UNKNOWN_STATUS = -1
@@ -34,6 +34,12 @@ def is_stepd(pid: int) -> bool:
 def session_of(pid: int) -> int | None:
     stat = _stat(pid)
     return int(stat[1][_SESSION]) if stat else None
+
+
+def started(pid: int) -> int | None:
+    """What tells a process from a later one with its pid. None once it has ended."""
+    stat = _stat(pid)
+    return int(stat[1][_STARTED]) if stat and zombie_status(pid) is None else None
 
 
 def sessions_above(pid: int) -> Iterator[int]:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import msgspec
 
+from moorage.daemons.node.client import Client
 from moorage.daemons.node.flushers import Flushers
-from moorage.daemons.node.job import Client, LocalJob
+from moorage.daemons.node.job import LocalJob
 from moorage.daemons.node.jobs import Jobs
 from moorage.daemons.node.uplink import Uplink
 from moorage.daemons.refusals import RefusalLog
@@ -101,7 +102,7 @@ class Server:
                     case wire.Progress() as progress:
                         # A time in the future would pass for a checkpoint that never ages.
                         durable_at = progress.durable_at and min(progress.durable_at, time.time())
-                        client.progress = msgspec.structs.replace(progress, durable_at=durable_at)
+                        job.hear(client, msgspec.structs.replace(progress, durable_at=durable_at))
                     case wire.Finished():
                         client.finished = True
                     case wire.CommandEnded(status):

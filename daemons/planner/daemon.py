@@ -11,9 +11,11 @@ from moorage.config import Config, uid_of
 from moorage.daemons.planner.admission import Admission
 from moorage.daemons.planner.desk import Desk
 from moorage.daemons.planner.evictions import Evictions
+from moorage.daemons.planner.flushes import Flushes
 from moorage.daemons.planner.handovers import Handovers
 from moorage.daemons.planner.limits import Limits
 from moorage.daemons.planner.pace import Pace
+from moorage.daemons.planner.rehearsals import Rehearsals
 from moorage.daemons.planner.reports import Reports
 from moorage.daemons.planner.state import Journal, State
 from moorage.daemons.planner.survey import Survey
@@ -52,7 +54,9 @@ class Planner:
         self._reports, self._pace = Reports(), Pace()
         self._switchboard = Switchboard(config, self._reports, self._pace)
         lease_s = config.preemption.lease
-        self._evictions = Evictions(journal, actions, self._switchboard, lease_s)
+        self._rehearsals = Rehearsals(journal, self._pace)
+        self._evictions = Evictions(journal, actions, self._switchboard, self._rehearsals, lease_s)
+        self._flushes = Flushes(journal, actions, lease_s)
         self._handovers = Handovers(
             journal, self._queries, actions, self._evictions, self._look, lease_s
         )
@@ -63,7 +67,12 @@ class Planner:
     def run(self) -> None:
         # Nodes that connect must get the standing marks, not an empty list.
         self._evictions.publish()
-        desk = Desk(self._journal, self._queries, lambda: self._survey(self._journal.saved_state))
+        desk = Desk(
+            self._journal,
+            self._queries,
+            self._rehearsals,
+            lambda: self._survey(self._journal.saved_state),
+        )
         self._switchboard.start(desk.answer)
         log.info("listening on %s:%d", self._config.planner.host, self._config.planner.port)
         self._await_nodes()
@@ -102,8 +111,11 @@ class Planner:
                 if self._admission.consider(survey, job):
                     survey = self._look()
         self._limits.warn(survey)
+        with self._attempt():
+            self._rehearsals.advance(survey)
+        self._flushes.watch(survey)
         self._reconcile(survey)
-        self._evictions.release(survey, held=self._handovers.victims())
+        self._evictions.release(survey, held=self._handovers.victims() | self._flushes.held())
         self._journal.forget_old_jobs(survey.jobs)
         wait_s = self._longest_wait_s(survey)
         return min(wait_s, _RESTART_POLL_S) if self._evictions.remind(survey) else wait_s
@@ -116,8 +128,9 @@ class Planner:
         moments = [now + self._config.planner.poll, self._limits.next_notice_at]
         moments += [h.cutoff for h in state.handovers.values() if h.cutoff > survey.now]
         moments += [e.deadline for e in state.evictions.values() if e.deadline > survey.now]
-        moments.append(self._admission.next_look_at)
-        if state.handovers or any(e.stage != "marked" for e in state.evictions.values()):
+        moments += [self._admission.next_look_at, self._rehearsals.next_deadline]
+        leaving = (e.stage != "marked" and not e.is_flushing for e in state.evictions.values())
+        if state.handovers or any(leaving):
             moments.append(now + _HANDOVER_POLL_S)
         if state.evictions or state.releases:
             # Well within the lease, or a mark could lapse between two steps.

@@ -1,14 +1,16 @@
-"""Answers `moorage status`, `why` and `plan`. It only reads."""
+"""Answers `moorage status`, `why` and `plan`, and takes in `rehearse`. It changes no state."""
 
 import logging
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import msgspec
 
 from moorage.daemons.planner import explain
 from moorage.daemons.planner.admission import CANNOT
+from moorage.daemons.planner.rehearsals import Rehearsals
 from moorage.daemons.planner.state import Eviction, Handover, Journal
 from moorage.daemons.planner.survey import Survey
 from moorage.errors import BadInputError, MoorageError
@@ -24,14 +26,26 @@ log = logging.getLogger(__name__)
 _RECENT_EVENTS = 12
 # The least time from one question to the next, since each one queries slurmctld.
 _GAP_S = 0.05
+_ANSWERS = {
+    "stopped": "saved",
+    "declared": "saved",
+    "captured": "captured",
+    "failed": "failed",
+    "finished": "finishing",
+}
 
 
 class Desk:
-    def __init__(self, journal: Journal, queries: Queries, look: Callable[[], Survey]) -> None:
+    def __init__(
+        self, journal: Journal, queries: Queries, rehearsals: Rehearsals, look: Callable[[], Survey]
+    ) -> None:
         self._journal, self._queries, self._look = journal, queries, look
+        self._rehearsals = rehearsals
         self._answered_at = 0.0
 
-    def answer(self, uid: int, question: questions.Question) -> questions.Reply:
+    def answer(
+        self, uid: int, question: questions.Question
+    ) -> questions.Reply | Future[questions.Reply]:
         time.sleep(max(0, self._answered_at + _GAP_S - time.monotonic()))
         try:
             survey = self._look()
@@ -43,11 +57,14 @@ class Desk:
                     answer = self._status(survey, viewer)
                 case questions.AskWhy(job):
                     answer = self._why(survey, job, viewer)
+                case questions.AskRehearse(job, within_s):
+                    found = self._to_rehearse(survey, job, viewer)
+                    return self._rehearsals.begin(survey, found, uid, within_s)
                 case questions.AskPlan() if viewer is None:
                     answer = self._quote(survey, question)
                 case _:
                     raise MoorageError("jobs are private here, so only administrators see plans")
-            return questions.Reply(msgspec.Raw(msgspec.json.encode(answer)))
+            return questions.reply(answer)
         except MoorageError as error:
             return questions.Reply(error=str(error), bad_input=isinstance(error, BadInputError))
         finally:
@@ -60,10 +77,11 @@ class Desk:
         checkpointing = []
         for job in jobs:
             if ask := survey.reports.checkpointing(job.parts, job.restarts).ask:
-                unsaved_s, save_s = survey.price(job).unsaved_s, survey.standing(job).save_s
+                unsaved_s, standing = survey.price(job).unsaved_s, survey.standing(job)
                 checkpointing.append(
                     questions.CheckpointingStatus(
-                        job.id, job.user, len(job.nodes), ask, round(unsaved_s, 1), save_s
+                        *(job.id, job.user, len(job.nodes), ask, round(unsaved_s, 1)),
+                        *(standing.save_s, standing.capture_s),
                     )
                 )
         return questions.Status(
@@ -78,6 +96,11 @@ class Desk:
             ),
             checkpointing=tuple(checkpointing),
             events=tuple(events[-_RECENT_EVENTS:]),
+            flushing=tuple(
+                questions.FlushingStatus(job.id, job.user, _flushing(eviction), eviction.evicted_at)
+                for job in jobs
+                if (eviction := survey.state.evictions.get(job.id)) and eviction.is_flushing
+            ),
         )
 
     def _problems(self, survey: Survey) -> tuple[str, ...]:
@@ -102,6 +125,18 @@ class Desk:
             raise BadInputError(f"job {job_id}: neither Slurm nor the planner knows it")
         events = tuple(history.events) if history else ()
         return questions.Why(job_id, _summary(survey, job) if job else "it has ended", events)
+
+    def _to_rehearse(self, survey: Survey, job_id: str, viewer: int | None) -> Job:
+        visible = (job.id for job in survey.jobs.values() if viewer in (None, job.uid))
+        if element := next((name for name in visible if name.startswith(f"{job_id}_")), None):
+            raise BadInputError(f"job {job_id} is an array; name one element, as in {element}")
+        job = survey.jobs.get(job_id) or self._queries.job(job_id)
+        known = job or survey.state.jobs.get(job_id)
+        if known is None or viewer not in (None, known.uid):
+            raise BadInputError(f"job {job_id}: neither Slurm nor the planner knows it")
+        if job is None:
+            raise MoorageError(f"job {job_id} cannot rehearse: it has ended")
+        return job
 
     def _quote(self, survey: Survey, asked: questions.AskPlan) -> questions.Quote:
         machine = self._queries.machine()
@@ -165,13 +200,16 @@ def _urgent(survey: Survey, job: Job) -> questions.UrgentStatus:
     )
 
 
+def _flushing(eviction: Eviction) -> tuple[str, ...]:
+    return tuple(node for nodes in eviction.flushing.values() for node in nodes)
+
+
 def _victim_state(eviction: Eviction | None) -> str:
     if eviction is None or eviction.stage != "marked":
         return "evicted"
     if eviction.ask is None:
         return "marked"
-    names = {"stopped": "saved", "declared": "saved", "failed": "failed", "finished": "finishing"}
-    return names.get(eviction.answer or "", "saving")
+    return _ANSWERS.get(eviction.answer or "", "saving")
 
 
 def _handing_over(handover: Handover) -> str:
@@ -198,10 +236,14 @@ def _summary(survey: Survey, job: Job) -> str:
             late = "its deadline has passed; " if survey.now > handover.deadline else ""
             return late + _handing_over(handover)
         return (history and history.verdict) or "it is urgent, and has not been planned for yet"
+    eviction = survey.state.evictions.get(job.id)
+    if eviction and eviction.is_flushing:
+        nodes = hostlist(_flushing(eviction))
+        return f"it is captured, and held until the flush on {nodes} has made it durable"
     if job.state != "RUNNING":
         return f"it is {state}"
-    if eviction := survey.state.evictions.get(job.id):
+    if eviction:
         return f"it is {_victim_state(eviction)} {eviction.cause}"
     if protection := survey.why_protected(job):
         return f"it cannot be a victim: {protection}"
-    return f"it may be a victim: {explain.price(survey.price(job))}"
+    return f"it may be a victim: {explain.standing(survey, job)}"

@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from moorage.daemons.planner import explain
+from moorage.daemons.planner.flushes import longest_flush_s
+from moorage.daemons.planner.rehearsals import Rehearsals
 from moorage.daemons.planner.state import Eviction, Journal, Release
 from moorage.daemons.planner.survey import Survey
 from moorage.daemons.planner.switchboard import Switchboard
@@ -38,10 +40,15 @@ def needs_renewal(expires_at: float, lease_s: float, now: float) -> bool:
 
 class Evictions:
     def __init__(
-        self, journal: Journal, actions: Actions, switchboard: Switchboard, lease_s: float
+        self,
+        journal: Journal,
+        actions: Actions,
+        switchboard: Switchboard,
+        rehearsals: Rehearsals,
+        lease_s: float,
     ) -> None:
         self._journal, self._actions, self._switchboard = journal, actions, switchboard
-        self._lease_s = lease_s
+        self._rehearsals, self._lease_s = rehearsals, lease_s
         self._all = journal.state.evictions
         self._releases = journal.state.releases
 
@@ -79,6 +86,8 @@ class Evictions:
             expires_at=survey.now + self._lease_s,
             # A program that saved and exited for an earlier notice has done nothing since.
             answer="stopped" if standing and standing.has_exited and not save else None,
+            flush_behind=save and reason == "preemption" and survey.price(job).flushes_behind,
+            save_s=reported.save_s,
         )
 
     def is_saving(self, job: str) -> bool:
@@ -93,7 +102,7 @@ class Evictions:
                 self._hear_answer(survey, eviction)
             elif eviction.stage != "evicted":
                 self._settle(survey, eviction, job)
-            elif job is None or job.state != "COMPLETING":
+            elif not eviction.flushing and (job is None or job.state != "COMPLETING"):
                 del self._all[eviction.job]
 
     def reconcile(self, survey: Survey, wanted: set[str]) -> None:
@@ -115,6 +124,9 @@ class Evictions:
                 mark = _mark(eviction, raw_id)
                 for node in nodes:
                     marks[node].append(mark)
+        for nodes, mark in self._rehearsals.marks():
+            for node in nodes:
+                marks[node].append(mark)
         self._switchboard.order({node: tuple(each) for node, each in marks.items()}, wait_s)
 
     def bid_farewell(self, survey: Survey, jobs: Sequence[str]) -> None:
@@ -146,7 +158,7 @@ class Evictions:
                 self._actions.start_after(requeued, self._lease_s)
 
     def release(self, survey: Survey, held: set[str]) -> None:
-        """Let requeued jobs run again, except those `held` for a hand-over."""
+        """Let requeued jobs run again, except those `held` for a hand-over or a flush."""
         for job_id, release in list(self._releases.items()):
             job = survey.jobs.get(job_id)
             if job and job.restarts <= release.restarts + 1 and survey.now < release.until:
@@ -199,7 +211,10 @@ class Evictions:
             answer = survey.reports.answer(eviction.parts, eviction.restarts, eviction.notice)
             if answer in ("stopped", "declared") and eviction.answered_at is None:
                 eviction.answered_at = survey.now
-            eviction.answer = answer
+            eviction.answer, eviction.flushing = answer, {}
+            if answer == "captured":
+                eviction.captured_at = eviction.captured_at or survey.now
+                eviction.flushing = survey.reports.captured_on(eviction.parts, eviction.restarts)
 
     def _settle(self, survey: Survey, eviction: Eviction, job: Job | None) -> None:
         requeued = job is not None and job.restarts > eviction.restarts
@@ -207,7 +222,7 @@ class Evictions:
             self._journal.record(eviction.job, "ended, or was cancelled, while it was marked")
             del self._all[eviction.job]
             return
-        eviction.stage = "evicted"
+        eviction.stage, eviction.evicted_at = "evicted", survey.now
         story = eviction.farewell or f"requeued from within, after a notice {eviction.cause}"
         self._journal.record(eviction.job, story)
         if job is None or not requeued:
@@ -217,14 +232,21 @@ class Evictions:
             history.evictions += 1
         else:
             history.continuations += 1
+        if eviction.captured_at is not None:
+            history.capture_s = eviction.captured_at - eviction.asked_at
         if eviction.answered_at is not None:
             history.save_s = eviction.answered_at - eviction.asked_at
+        elif eviction.flushing:
+            # A paced flush says nothing of a save's time, so the attempt's own figure is kept.
+            history.save_s = eviction.save_s or history.save_s
+        if eviction.answered_at is not None or eviction.flushing:
             history.misses = max(0, history.misses - 1)
         elif eviction.answer in ("pending", "failed") and eviction.farewell:
             history.misses += 1
         if eviction.ask is None:
             history.note = f"moorage: restart {job.restarts}; the last attempt was {story}"
-        self._releases[job.id] = Release(eviction.restarts, survey.now + _RELEASE_WITHIN_S)
+        watched_s = _RELEASE_WITHIN_S + (longest_flush_s(survey) if eviction.flushing else 0)
+        self._releases[job.id] = Release(eviction.restarts, survey.now + watched_s)
 
     def _withdraw(self, survey: Survey, eviction: Eviction) -> None:
         del self._all[eviction.job]
@@ -269,4 +291,5 @@ def _mark(eviction: Eviction, raw_id: int) -> Mark:
         finished=eviction.answer == "finished",
         farewell=eviction.farewell and f"moorage: {eviction.farewell}",
         evicted=eviction.stage == "evicted",
+        flush_behind=eviction.flush_behind,
     )

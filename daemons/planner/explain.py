@@ -3,6 +3,7 @@
 from moorage.daemons.planner.state import Eviction
 from moorage.daemons.planner.survey import Survey
 from moorage.policies.clearing import SAVE, Clearing, Shortfall, loss_of
+from moorage.policies.cluster import Job
 from moorage.policies.pricing import Price
 from moorage.slurm.values import hostlist
 from moorage.units import format_clock, format_count, format_time, format_work
@@ -23,16 +24,27 @@ def price(priced: Price) -> str:
     text = f"{nodes}, {since}; a kill loses {format_work(priced.kill_loss)}"
     if priced.save_s is not None and priced.save_loss is not None:
         source = "measured, with margin" if priced.measured else "the site's default"
+        what = "a capture, flushed behind the hand-over," if priced.flushes_behind else "a save"
         text += (
-            f"; a save takes {format_time(priced.save_s)} ({source}) and costs "
+            f"; {what} takes {format_time(priced.save_s)} ({source}) and costs "
             f"{format_work(priced.save_loss)} at a trust of {priced.trust:.0%}"
+        )
+    return text
+
+
+def standing(survey: Survey, job: Job) -> str:
+    text = price(survey.price(job))
+    if observed := survey.observed_price(job):
+        text += (
+            "; flushing behind the hand-over is only observed here, and would free its nodes "
+            f"in {format_time(observed.save_s or 0)}"
         )
     return text
 
 
 def choice(survey: Survey, clearing: Clearing, victim: str) -> str:
     """Why this job, and not the next cheapest."""
-    text = price(survey.price(survey.jobs[victim]))
+    text = standing(survey, survey.jobs[victim])
     spared = {job: survey.price(survey.jobs[job]) for job in clearing.spared}
     cheapest = sorted(spared, key=lambda job: loss_of(spared[job], SAVE))[:_NAMED]
     if not cheapest:
@@ -83,6 +95,8 @@ def farewell(eviction: Eviction, priced: Price, now: float) -> str:
     since = "its last durable checkpoint" if priced.checkpointed else "its start"
     if eviction.answer == "stopped":
         outcome = "it saved a checkpoint and lost no work"
+    elif eviction.answer == "captured":
+        outcome = "it captured a checkpoint, and is held until that is durable"
     elif eviction.answer == "declared":
         after_s = now - (eviction.answered_at or now)
         outcome = f"it saved a checkpoint and lost the {format_time(after_s)} of work after it"

@@ -2,17 +2,28 @@
 
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
-from moorage.protocol.cluster import Answer, Ask, JobReport, Report
+from moorage.protocol.cluster import Answer, Ask, Flush, JobReport, Report, Timing
 
 # A node daemon that restarts is back well within this, and its jobs can still save.
 _TRUST_AFTER_DISCONNECT_S = 10
 
+_PRECEDENCE: tuple[Answer, ...] = (
+    "declared",
+    "pending",
+    "failed",
+    "finished",
+    "captured",
+    "stopped",
+)
+
 Parts = Mapping[int, tuple[str, ...]]
+# A raw job id and one of its nodes.
+Place = tuple[int, str]
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,8 @@ class Checkpointing:
     signal: str = ""
     durable_at: float | None = None
     save_s: float | None = None
+    capture_s: float | None = None
+    may_flush_behind: bool = False
 
 
 @dataclass
@@ -71,6 +84,8 @@ class Reports:
             signal=next((report.signal for report in reports if report.signal), ""),
             durable_at=(min if ask == "library" else max)(times, default=0) or None,
             save_s=max((r.save_s for r in reports if r.save_s is not None), default=None),
+            capture_s=_slowest([report.capture_s for report in reports]),
+            may_flush_behind=ask == "library" and all(r.may_flush_behind for r in reports),
         )
 
     def has_arrived(self, parts: Parts, restarts: int, notice: int) -> bool:
@@ -82,19 +97,64 @@ class Reports:
             return "pending"
         answers = {report.answer for report in self._of(parts, restarts)}
         # One process may speak for the job. Otherwise it is only as far as its slowest node.
-        order: tuple[Answer, ...] = ("declared", "pending", "failed", "finished", "stopped")
-        return next((answer for answer in order if answer in answers), "pending")
+        return next((answer for answer in _PRECEDENCE if answer in answers), "pending")
+
+    def captured_on(self, parts: Parts, restarts: int) -> dict[int, tuple[str, ...]]:
+        """The parts of a captured job that have something to flush. A silent node may have."""
+        heard = self._by_node(parts, restarts)
+        clear = {place for place, report in heard.items() if report.answer != "captured"}
+        left = {
+            raw: tuple(n for n in nodes if (raw, n) not in clear) for raw, nodes in parts.items()
+        }
+        return {raw_id: nodes for raw_id, nodes in left.items() if nodes}
+
+    def flushes(self, parts: Parts, restarts: int, notice: int) -> dict[Place, Flush | None]:
+        """None where the node says nothing."""
+        heard = self._by_node(parts, restarts)
+        said = {place: report.flush for place, report in heard.items() if report.notice == notice}
+        return {
+            (raw_id, n): said.get((raw_id, n)) for raw_id, nodes in parts.items() for n in nodes
+        }
+
+    def timing(self, parts: Parts, restarts: int, notice: int) -> Timing:
+        """A rehearsal takes as long as on the job's slowest node."""
+        reports = self._of(parts, restarts)
+        heard = [r.timing if r.timing and r.timing.notice == notice else None for r in reports]
+        timings = [
+            timing or Timing(notice)
+            for report, timing in zip(reports, heard, strict=True)
+            if report.ask == "library" or (timing and timing != Timing(notice))
+        ]
+        return Timing(
+            notice,
+            captured_s=_slowest([timing.captured_s for timing in timings]),
+            durable_s=_slowest([timing.durable_s for timing in timings]),
+            broke_off=any(timing.broke_off for timing in timings),
+        )
 
     def _of(self, parts: Parts, restarts: int) -> list[JobReport]:
+        return list(self._by_node(parts, restarts).values())
+
+    def _by_node(self, parts: Parts, restarts: int) -> dict[Place, JobReport]:
         stale = time.monotonic() - _TRUST_AFTER_DISCONNECT_S
         with self._lock:
-            return [
-                node.jobs[raw_id, restarts]
+            return {
+                (raw_id, name): node.jobs[raw_id, restarts]
                 for raw_id, names in parts.items()
-                for node in filter(None, map(self._nodes.get, names))
+                for name in names
+                if (node := self._nodes.get(name))
                 if (raw_id, restarts) in node.jobs and (node.disconnected_at or stale) >= stale
-            ]
+            }
 
 
-def _answers(reports: Iterable[JobReport]) -> set[tuple[int, int, Answer | None]]:
-    return {(r.raw_id, r.notice, r.answer) for r in reports if r.notice is not None}
+def _slowest(times: Sequence[float | None]) -> float | None:
+    """None unless all are known."""
+    return None if None in times else max((each or 0 for each in times), default=None)
+
+
+def _answers(reports: Iterable[JobReport]) -> set[object]:
+    return {
+        (r.raw_id, r.notice, r.answer, r.flush, r.timing)
+        for r in reports
+        if r.notice is not None or r.timing
+    }

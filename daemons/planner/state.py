@@ -67,6 +67,17 @@ class Eviction(msgspec.Struct):
     answer: Answer | None = None
     answered_at: float | None = None
     farewell: str = ""
+    flush_behind: bool = False
+    # Its measured time until durable, as it was marked.
+    save_s: float | None = None
+    captured_at: float | None = None
+    # As `parts`: the nodes on which it is captured and not known to be durable.
+    flushing: dict[int, tuple[str, ...]] = {}
+    evicted_at: float = 0
+
+    @property
+    def is_flushing(self) -> bool:
+        return self.stage == "evicted" and bool(self.flushing)
 
     @property
     def awaits_answer(self) -> bool:
@@ -94,6 +105,7 @@ class History(msgspec.Struct):
     continuations: int = 0
     misses: int = 0
     save_s: float | None = None
+    capture_s: float | None = None
     # The attempt that was last told of its time limit, and the limit that it was told.
     warned: tuple[int, float] | None = None
     # For the next attempt's log, which Slurm may have emptied.

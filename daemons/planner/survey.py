@@ -55,15 +55,26 @@ class Survey:
         reported = self.reports.checkpointing(job.parts, job.restarts)
         history = self.state.jobs.get(job.id)
         remembered_s = history.save_s if history else None
+        captured_s = history.capture_s if history and reported.save_s is None else None
         return Standing(
             askable=reported.ask is not None,
             durable_at=reported.durable_at,
             save_s=remembered_s if reported.save_s is None else reported.save_s,
             misses=history.misses if history else 0,
+            capture_s=captured_s if reported.capture_s is None else reported.capture_s,
+            flushes_behind=reported.may_flush_behind and self.config.flush_behind.mode == "enforce",
         )
 
     def price(self, job: Job) -> Price:
         return price(job, self.standing(job), self.config.saves.terms(), self.now)
+
+    def observed_price(self, job: Job) -> Price | None:
+        """What flushing behind would make of its price, where the site only observes that."""
+        may = self.reports.checkpointing(job.parts, job.restarts).may_flush_behind
+        if self.config.flush_behind.mode != "observe" or not (may and job.requeueable):
+            return None
+        standing = replace(self.standing(job), flushes_behind=True)
+        return price(job, standing, self.config.saves.terms(), self.now)
 
     def why_protected(self, job: Job, waiting_since: float | None = None) -> str | None:
         """A job that started ahead of a waiting urgent job has no minimum run time against it."""

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from moorage.config import Config, uid_of
@@ -30,6 +30,8 @@ _MAX_STRANGERS = 1024
 _MAX_QUESTIONS_PER_USER = 8
 
 Marks = tuple[cluster.Mark, ...]
+# A rehearsal is answered later, so that it keeps nobody else from the desk.
+Answerer = Callable[[int, questions.Question], questions.Reply | Future[questions.Reply]]
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Switchboard:
         # One at a time, so that questions cannot crowd slurmctld.
         self._desk = ThreadPoolExecutor(1)
 
-    def start(self, answer: Callable[[int, questions.Question], questions.Reply]) -> None:
+    def start(self, answer: Answerer) -> None:
         self._answer = answer
         host, port = self._address.host, self._address.port
         try:
@@ -141,10 +143,14 @@ class Switchboard:
             if self._asking[uid] > _MAX_QUESTIONS_PER_USER:
                 reply = questions.Reply(error="too many of your questions are waiting; try again")
             else:
-                reply = await self._loop.run_in_executor(self._desk, self._answer, uid, question)
+                reply = await self._reply(uid, question)
             await asyncio.wait_for(link.send(reply), HANDSHAKE_S)
         finally:
             self._asking[uid] -= 1
+
+    async def _reply(self, uid: int, question: questions.Question) -> questions.Reply:
+        reply = await self._loop.run_in_executor(self._desk, self._answer, uid, question)
+        return await asyncio.wrap_future(reply) if isinstance(reply, Future) else reply
 
     async def _serve_node(self, link: Link, node: str) -> None:
         if node in self._lines:

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from moorage.cli import config, daemon, demo, plan, sandbox, status
+from moorage.cli import config, daemon, demo, plan, rehearse, sandbox, status
 from moorage.errors import BadInputError, MoorageError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(status.status)
 app.command()(status.why)
+app.command()(rehearse.rehearse)
 app.command()(plan.plan)
 app.add_typer(sandbox.app, name="sandbox")
 app.add_typer(daemon.app, name="daemon")

@@ -11,7 +11,18 @@ from moorage import config
 from moorage.cli.output import ConfigOption, JsonFlag, print_json, print_table
 from moorage.errors import BadInputError
 from moorage.protocol.questions import AskStatus, AskWhy, Event, Status, Why, ask
+from moorage.slurm.values import hostlist
 from moorage.units import format_clock, format_time, printable
+
+JobArgument = Annotated[
+    str, typer.Argument(metavar="JOB", help="A job's id, or an array element's, as in 12_3.")
+]
+
+
+def job_id(text: str) -> str:
+    if not (match := re.fullmatch(r"(\d{1,9}(?:_\d{1,9})?)(?:\+\d+)?", text, re.ASCII)):
+        raise BadInputError(f"{printable(text)}: not a job id; write 12 or 12_3")
+    return match[1]
 
 
 def status(config_path: ConfigOption = None, as_json: JsonFlag = False) -> None:
@@ -25,17 +36,10 @@ def status(config_path: ConfigOption = None, as_json: JsonFlag = False) -> None:
         raise typer.Exit(1)
 
 
-def why(
-    job: Annotated[
-        str, typer.Argument(metavar="JOB", help="A job's id, or an array element's, as in 12_3.")
-    ],
-    config_path: ConfigOption = None,
-    as_json: JsonFlag = False,
-) -> None:
+def why(job: JobArgument, config_path: ConfigOption = None, as_json: JsonFlag = False) -> None:
     """Say why a job was chosen as a victim, would be, or is late."""
-    if not (match := re.fullmatch(r"(\d{1,9}(?:_\d{1,9})?)(?:\+\d+)?", job, re.ASCII)):
-        raise BadInputError(f"{printable(job)}: not a job id; write 12 or 12_3")
-    answer = ask(config.load(config_path), AskWhy(match[1]), Why)
+    question = AskWhy(job_id(job))
+    answer = ask(config.load(config_path), question, Why)
     if as_json:
         print_json(answer)
         return
@@ -54,6 +58,11 @@ def _print_status(answer: Status) -> None:
         print(f"\nUrgent job {job.id} ({printable(job.user)}{due}) is {job.state}: {job.summary}.")
         for victim in job.victims:
             print(f"  victim {victim.id} ({victim.action}): {victim.state}")
+    for held in answer.flushing:
+        print(
+            f"Job {held.id} ({printable(held.user)}) is captured, and has been held since "
+            f"{format_clock(held.since)} while {hostlist(held.nodes)} flushes it."
+        )
     if answer.checkpointing:
         rows = [
             (

@@ -17,12 +17,19 @@ from moorage.protocol.packets import ProtocolError
 
 VERSION = 1
 
+# A flusher is outside Slurm's control, so its life after the job is bounded.
+OUTLIVE_JOB_S = 900
+
 # How a job is asked to save.
 Ask = Literal["library", "signal", "command"]
 # pending: asked, no answer yet. stopped: saved, and doing no more work. declared: the program
 # says that it has saved, and may be working on. failed: it ended unsaved. finished: its work is
-# done, and it will end by itself.
-Answer = Literal["pending", "stopped", "declared", "failed", "finished"]
+# done, and it will end by itself. captured: doing no more work, not yet durable, and its flusher
+# may go on behind the hand-over.
+Answer = Literal["pending", "stopped", "declared", "failed", "finished", "captured"]
+# What has become of a job's flusher. written: this node's share is on disk. unknown: it is gone,
+# and was not this daemon's child.
+Flush = Literal["flushing", "written", "failed", "unknown"]
 
 JobId = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,10}(_[0-9]{1,10})?\Z")]
 
@@ -31,6 +38,16 @@ class Hello(msgspec.Struct, tag="hello", frozen=True):
     version: int
     # None for a person's command.
     node: str | None = None
+
+
+class Timing(msgspec.Struct, frozen=True):
+    """Of a rehearsal, from its notice. Both times are None until the save is durable."""
+
+    notice: int
+    captured_s: Seconds | None = None
+    durable_s: Seconds | None = None
+    # A Checkpointer left without an answer.
+    broke_off: bool = False
 
 
 class JobReport(msgspec.Struct, frozen=True):
@@ -45,6 +62,11 @@ class JobReport(msgspec.Struct, frozen=True):
     notice: int | None = None
     # None where nothing on this node was asked.
     answer: Answer | None = None
+    capture_s: Seconds | None = None
+    may_flush_behind: bool = False
+    # Only under a mark that lets it flush behind.
+    flush: Flush | None = None
+    timing: Timing | None = None
 
 
 class Report(msgspec.Struct, tag="report", frozen=True):
@@ -55,7 +77,7 @@ class Report(msgspec.Struct, tag="report", frozen=True):
 
 
 class Mark(msgspec.Struct, frozen=True):
-    """This attempt of this job is a victim, or is near its time limit."""
+    """This attempt of this job is a victim, is near its time limit, or is to rehearse."""
 
     job: JobId
     raw_id: int
@@ -75,6 +97,8 @@ class Mark(msgspec.Struct, frozen=True):
     finished: bool = False
     farewell: str = ""
     evicted: bool = False
+    # Whether it may be evicted once captured. The mark then stands for as long as it is held.
+    flush_behind: bool = False
 
 
 class Orders(msgspec.Struct, tag="orders", frozen=True):

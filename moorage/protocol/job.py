@@ -93,6 +93,15 @@ class Adopt(msgspec.Struct, tag="adopt", frozen=True):
     """To a flusher, on its control socket, with one descriptor: serve this client."""
 
 
+class FlushBehind(msgspec.Struct, tag="flush-behind", frozen=True):
+    """To a flusher, on its control socket: the job is evicted, so end once the clients are done.
+
+    The rate holds only while the socket stays open: a checkpoint matters more than the bound.
+    """
+
+    bytes_per_s: int
+
+
 FROM_JOB: msgspec.json.Decoder[Hello | Progress | Finished | CommandEnded] = msgspec.json.Decoder(
     Hello | Progress | Finished | CommandEnded
 )
@@ -102,5 +111,8 @@ TO_JOB: msgspec.json.Decoder[Welcome | Refused | Notice | Withdrawn] = msgspec.j
 
 
 def flusher_command(python: str, control_fd: int, pool_bytes: int) -> list[str]:
-    """How a flusher is started. It ends once its control socket and clients have all closed."""
+    """How a flusher is started. It ends once its control socket and clients have all closed.
+
+    Its exit status is 0 unless a client's last save failed.
+    """
     return [python, "-I", "-m", "moorage.checkpoint.flusher", str(control_fd), str(pool_bytes)]

@@ -31,7 +31,14 @@ class AskPlan(msgspec.Struct, tag="plan", frozen=True):
     partition: str | None = None
 
 
-Question = AskStatus | AskWhy | AskPlan
+class AskRehearse(msgspec.Struct, tag="rehearse", frozen=True):
+    """Answered only once the job has saved, or its time is up."""
+
+    job: JobId
+    within_s: Seconds | None = None
+
+
+Question = AskStatus | AskWhy | AskPlan | AskRehearse
 QUESTION: msgspec.json.Decoder[Question] = msgspec.json.Decoder(Question)
 
 
@@ -65,6 +72,14 @@ class CheckpointingStatus(msgspec.Struct, frozen=True):
     asked_by: str
     unsaved_seconds: float
     save_seconds: float | None
+    capture_seconds: float | None = None
+
+
+class FlushingStatus(msgspec.Struct, frozen=True):
+    id: str
+    user: str
+    nodes: tuple[str, ...]
+    since: float
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -74,6 +89,7 @@ class Status(msgspec.Struct, frozen=True):
     urgent: tuple[UrgentStatus, ...]
     checkpointing: tuple[CheckpointingStatus, ...]
     events: tuple[Event, ...]
+    flushing: tuple[FlushingStatus, ...] = ()
 
 
 class Why(msgspec.Struct, frozen=True):
@@ -106,31 +122,49 @@ class Quote(msgspec.Struct, frozen=True):
     solve_seconds: float = 0
 
 
+class Rehearsed(msgspec.Struct, frozen=True):
+    job: str
+    summary: str
+    # From the notice.
+    captured_seconds: float | None
+    durable_seconds: float
+    # What plans now count on: until it is captured if it flushes behind, else until durable.
+    allowed_seconds: int
+    flushes_behind: bool
+
+
 class Reply(msgspec.Struct, frozen=True):
     answer: msgspec.Raw = msgspec.Raw(b"null")
     error: str | None = None
     bad_input: bool = False
 
 
-Answer = TypeVar("Answer", Status, Why, Quote)
+def reply(answer: msgspec.Struct) -> Reply:
+    return Reply(msgspec.Raw(msgspec.json.encode(answer)))
 
 
-def ask(config: Config, question: Question, kind: type[Answer]) -> Answer:
+Answer = TypeVar("Answer", Status, Why, Quote, Rehearsed)
+
+
+def ask(config: Config, question: Question, kind: type[Answer], takes_s: float = 0) -> Answer:
     async def exchange() -> Reply:
         link = await dial(config, node=None)
         try:
             await link.send(question)
-            return await asyncio.wait_for(link.receive(msgspec.json.Decoder(Reply)), _ANSWER_S)
+            async with asyncio.timeout(takes_s + _ANSWER_S):
+                return await link.receive(msgspec.json.Decoder(Reply))
         finally:
             link.close()
 
     try:
-        reply = asyncio.run(exchange())
+        heard = asyncio.run(exchange())
     except LINK_ERRORS as error:
         errno = getattr(error, "errno", None) or 0
         cause = os.strerror(errno) if errno > 0 else str(error) or "timed out"
+        if isinstance(error, EOFError):
+            cause = "it closed the connection"
         address = f"{config.planner.host}:{config.planner.port}"
         raise MoorageError(f"no answer from the planner at {address}: {cause}") from None
-    if reply.error is not None:
-        raise (BadInputError if reply.bad_input else MoorageError)(reply.error)
-    return msgspec.json.decode(reply.answer, type=kind)
+    if heard.error is not None:
+        raise (BadInputError if heard.bad_input else MoorageError)(heard.error)
+    return msgspec.json.decode(heard.answer, type=kind)

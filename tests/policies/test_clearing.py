@@ -1,13 +1,14 @@
 import itertools
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from moorage.policies.clearing import SAVE, Clearing, Shortfall, clear, loss_of
 from moorage.policies.cluster import Demand, Job, Machine, Node, Partition, Resources
 from moorage.policies.preemption import KILL
-from moorage.policies.pricing import SaveTerms, Standing, price
+from moorage.policies.pricing import SaveTerms, Standing, price, time_to_save_s
 
 NOW = 1_000_000.0
 HOUR = 3600
@@ -58,6 +59,43 @@ def test_job_that_cannot_be_requeued_costs_all_its_work_and_may_still_save():
 def test_urgent_job_does_not_wait_minutes_for_a_save_that_spares_seconds():
     assert decide(1, 1, [(job("a", [0]), saver(5, save_s=200))]).victims == {"a": KILL}
     assert decide(1, 1, [(job("a", [0]), saver(0.1, save_s=1))]).victims == {"a": SAVE}
+
+
+def capturer(save_s=200, capture_s=2, flushes_behind=True):
+    return Standing(True, NOW - HOUR, save_s, capture_s=capture_s, flushes_behind=flushes_behind)
+
+
+def test_deadline_too_short_for_a_durable_save_is_met_by_a_capture():
+    behind = decide(1, 1, [(job("a", [0]), capturer())], budget_s=10)
+    plain = decide(1, 1, [(job("a", [0]), capturer(flushes_behind=False))], budget_s=10)
+
+    assert (behind.victims, behind.seconds) == ({"a": SAVE}, 3)
+    assert behind.loss == pytest.approx(3 + 0.02 * HOUR)
+    assert (plain.victims, plain.loss) == ({"a": KILL}, HOUR)
+
+
+def test_of_two_slow_savers_the_one_that_flushes_behind_is_chosen():
+    jobs = [(job("waits", [0]), capturer(flushes_behind=False)), (job("goes", [1]), capturer())]
+
+    assert decide(2, 1, jobs).victims == {"goes": SAVE}
+
+
+def test_captures_do_not_queue_for_the_file_system():
+    jobs = [(job(str(n), [n]), capturer(capture_s=8)) for n in range(4)]
+
+    assert set(decide(4, 4, jobs, budget_s=12).victims.values()) == {SAVE}
+    assert set(decide(4, 4, jobs, budget_s=11).victims.values()) == {KILL}
+
+
+def test_unmeasured_capture_is_priced_as_the_whole_save():
+    assert price(job("a", [0]), capturer(capture_s=None), SaveTerms(), NOW).save_s == 300
+
+
+def test_capture_counts_neither_for_a_job_that_is_cancelled_nor_at_a_time_limit():
+    doomed = price(replace(job("a", [0]), requeueable=False), capturer(), SaveTerms(), NOW)
+
+    assert (doomed.flushes_behind, doomed.save_s) == (False, 300)
+    assert time_to_save_s(capturer(), SaveTerms()) == 300
 
 
 def test_node_shared_with_a_protected_job_cannot_be_had():

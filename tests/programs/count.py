@@ -49,7 +49,7 @@ class Slow:
 
 
 state = {"sum": np.zeros(options.floats), "slow": Slow()}
-with moorage.Checkpointer(comm=comm, keep=options.keep) as ckpt:
+with moorage.Checkpointer(comm=comm, keep=options.keep, every=float("inf")) as ckpt:
     step = ckpt.restore(state)
     say(f"rank {rank} pid {os.getpid()} starts at {step}")
     while not agreed("stop"):
