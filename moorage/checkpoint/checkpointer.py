@@ -94,8 +94,14 @@ class Checkpointer:
         self._settle(Call.RESTORE)
         writer = self._writer
         with self._moving_state():
-            step, writer.damaged = restore_newest(
-                writer.folder, writer.directory, self._agreement, state
+            step, writer.damaged, _ = restore_newest(
+                writer.folder,
+                writer.directory,
+                self._agreement,
+                state,
+                budget_bytes=1 << 30,
+                nearer=lambda _: [],
+                mend=lambda _: False,
             )
         self._saved_at = self._ticked_at = time.monotonic()
         return step

@@ -1,180 +1,255 @@
-"""Put a checkpoint back into a live state, in place, once all of it is known to fit."""
+"""Plan how a checkpoint goes back into a live state. Planning changes nothing.
 
+The job's own containers and arrays are filled in place. What an object shows of its state is only
+a template: the object gets new containers, and decides for itself what to do with them.
+"""
+
+import enum
 import functools
-import sys
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
-from moorage.checkpoint.providers import (
-    block_for,
-    built_in_provider_for,
-    needs_target,
-    users_provider_for,
-)
+from moorage.checkpoint import providers
 from moorage.checkpoint.providers.contract import Block, Provider
 from moorage.checkpoint.providers.dtypes import UnsupportedError
-from moorage.checkpoint.providers.values import MAPPINGS
-from moorage.checkpoint.reader import ShardReader
+from moorage.checkpoint.providers.objects import RECORDS, is_a
+from moorage.checkpoint.providers.values import COLLECTIONS, MAPPINGS, is_json
+from moorage.checkpoint.rebuild import ARRAYS, Rebuilder, Step, holds, kind_of, mapping_of
+from moorage.checkpoint.resize import GENERATORS, differs, is_of_some_ranks, merged_tree
 from moorage.checkpoint.snapshot import Path, show
-from moorage.errors import CheckpointError
-
-# Changes what it can in place, and returns the value that belongs in the parent.
-Step = Callable[[], Any]
+from moorage.checkpoint.source import Source
+from moorage.checkpoint.targets import StateOf, Targets, same_object
+from moorage.units import format_count
 
 _ABSENT = object()
+# The buffers that can be told by name, in a state_dict that is seen without its module.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def plan_refill(state: object, reader: ShardReader) -> Step:
-    """Raises on a mismatch, having changed nothing."""
-    return _Planner(reader).plan(state, reader.tree, ())
+def _provider_for(value: object) -> Provider | None:
+    """In the order of a save."""
+    if value is _ABSENT or type(value) is dict or is_json(value):
+        return None
+    if provider := providers.users_provider_for(value):
+        return provider
+    return None if providers.is_array(value) else providers.built_in_provider_for(value)
 
 
-def object_provider_for(value: object) -> Provider | None:
-    found = built_in_provider_for(value)
-    return users_provider_for(value) or (found if found and needs_target(found.name) else None)
-
-
-def _misfit(path: Path, fault: str) -> CheckpointError:
-    return CheckpointError(f"cannot restore {show(path)}: {fault}")
-
-
-def _kind(node: Any) -> str:
-    return str(node["provider"]) if isinstance(node, dict) else type(node).__name__
+def _is_immutable(value: object) -> bool:
+    return type(value).__hash__ not in (None, object.__hash__)
 
 
 def _is_live(value: object) -> bool:
     """Whether it holds something that the job expects to have filled, and not replaced."""
-    if block_for(value) or object_provider_for(value):
-        return True
+    if provider := _provider_for(value):
+        if provider.name in RECORDS:
+            return _is_live(provider.get(value))
+        is_filled = providers.needs_target(provider.name) or not _is_immutable(value)
+        return is_filled and not isinstance(value, enum.Enum | slice)
     if isinstance(value, dict):
         return any(map(_is_live, value.values()))
-    return isinstance(value, list | tuple) and any(map(_is_live, value))
+    if isinstance(value, list | tuple):
+        return any(map(_is_live, value))
+    return providers.is_array(value)
 
 
-def _holds_object(node: Any) -> bool:
-    if isinstance(node, dict):
-        return needs_target(node["provider"]) or _holds_object(node.get("items"))
-    return isinstance(node, list) and any(map(_holds_object, node))
+def _is_plain(node: Any) -> bool:
+    return not holds(node, lambda each: "array" in each or "state" in each or differs(each))
 
 
-class _Planner:
-    def __init__(self, reader: ShardReader) -> None:
-        self._reader = reader
-        self._new_arrays: dict[int, Any] = {}
-        # Holds each target too, so that no address is seen twice by chance.
-        self._claims: dict[object, tuple[Any, Path, Any]] = {}
+class Refill(Rebuilder):
+    """Plan, then `prepare`, then `fill`. Only `fill` changes the state."""
 
-    def plan(self, target: Any, node: Any, path: Path) -> Step:
-        try:
-            return self._plan(target, node, path)
-        except UnsupportedError as error:
-            raise _misfit(path, str(error)) from None
+    verb = "restore"
 
-    def _plan(self, target: Any, node: Any, path: Path) -> Step:
-        kind = _kind(node)
-        if provider := block_for(target):
-            self._check_array(provider, target, node, path)
-            if not provider.can_be_written():
-                raise _misfit(path, "it is read-only, or a broadcast view")
-            self._claim_array(provider, target, node, path)
-            return functools.partial(self._fill_array, provider, target, node)
-        owner = object_provider_for(target)
-        if owner or isinstance(target, dict | list | set | deque | bytearray):
-            self._claim(id(target), target, node, path)
-        if owner and kind == owner.name:
-            if _is_a(target, "torch.nn", "Module"):
-                self._check_module(target, node["state"], path)
-            if _is_a(target, "torch.optim", "Optimizer"):
-                self._check_optimizer(target, node["state"], path)
-            return functools.partial(self._fill_object, owner, target, node, path)
-        if not owner and isinstance(target, dict) and kind in MAPPINGS:
-            return self._plan_dict(target, node, path)
-        if not owner and isinstance(target, list | tuple) and kind in ("list", "tuple"):
-            return self._plan_sequence(target, node, path)
-        if not path or _is_live(target):
-            raise _misfit(path, f"it is a {type(target).__name__}, but a {kind} was saved")
-        if _holds_object(node):
-            raise _misfit(path, "an object was saved here, and the state has none to load it into")
-        value = self._reader.value(node, self._new_arrays)
-        if isinstance(target, set | deque | bytearray) and isinstance(value, type(target)):
-            return functools.partial(_replace_members, target, value)
-        return lambda: value
+    def __init__(self, source: Source, state: object, rank: int, ranks: int) -> None:
+        is_resized = source.catalog.ranks != ranks
+        super().__init__(source, 0 if is_resized else rank)
+        self._sizes = f"{format_count(source.catalog.ranks, 'rank')} saved it and {ranks} restore"
+        self._targets = Targets(self, ranks)
+        self._reader = Rebuilder(source, self.rank, at_once=True)
+        # Holds each target too, so that no id is seen twice by chance.
+        self._claims: dict[int, tuple[Any, Path, Any]] = {}
+        self._early: list[Step] = []
+        self._unseeded: list[Path] = []
+        self._skipped: list[Path] = []
+        tree = self.guarded((), merged_tree, source) if is_resized else source.catalog.tree(rank)
+        self._root = self._plan(state, tree, (), lent=False)
+        self._targets.decide_the_rest()
 
-    def _claim(self, identity: object, target: Any, node: Any, path: Path) -> None:
-        """After `old = new = zeros(n)`, filling the second would silently overwrite the first."""
-        first, first_path, _ = self._claims.setdefault(identity, (node, path, target))
-        if first is not node and not self._reader.are_equal(first, node):
-            raise _misfit(
-                path,
-                f"it is the same object as {show(first_path)}, but the two were saved with "
-                "different values; start with a copy",
-            )
+    def prepare(self) -> None:
+        self.source.transfer.verify()
+        for step in self._early:
+            step()
 
-    def _claim_array(self, provider: Block, target: Any, node: Any, path: Path) -> None:
-        if provider.size_bytes:
-            self._claim(provider.memory_identity(), target, node, path)
+    def fill(self) -> None:
+        self.source.transfer.fill()
+        self._root()
 
-    def _check_array(self, provider: Block, target: Any, node: Any, path: Path) -> None:
-        if _kind(node) != provider.saved_kind:
-            raise _misfit(path, f"it is a {provider.saved_kind}, but a {_kind(node)} was saved")
-        saved = self._reader.entry(node["array"])
-        dtype, shape = provider.saved_dtype, list(provider.shape)
-        if shape != saved.shape:
-            raise _misfit(path, f"its shape is {tuple(shape)}, but {tuple(saved.shape)} was saved")
-        if dtype != saved.dtype:
-            raise _misfit(path, f"its dtype is {dtype}, but {saved.dtype} was saved")
+    def close(self) -> None:
+        """The plan refers to itself, and would keep arrays alive until the next collection."""
+        vars(self).clear()
 
-    def _fill_array(self, provider: Block, target: Any, node: Any) -> Any:
-        provider.write(0, self._reader._bytes(self._reader.entry(node["array"])).data)
-        return target
-
-    def _check_module(self, module: Any, node: Any, path: Path) -> None:
-        """load_state_dict would cast dtypes silently, and stop half-way at a wrong shape."""
-        if _kind(node) not in MAPPINGS:
-            return
-        saved = self._members(node)
-        current = module.state_dict()
-        for key in saved.keys() - current.keys():
-            raise _misfit((*path, key), "it was saved, but the module has no such key")
-        # Buffers are left to the module, since some resize theirs on loading.
-        parameters = dict(module.named_parameters(remove_duplicate=False))
-        for key, value in current.items():
-            if key not in saved:
-                raise _misfit((*path, key), "the checkpoint has no such key")
-            if not hasattr(value, "materialize") and (provider := block_for(value)):
-                if key in parameters:
-                    self._check_array(provider, value, saved[key], (*path, key))
-                self._claim_array(provider, value, saved[key], (*path, key))
-
-    def _check_optimizer(self, optimizer: Any, node: Any, path: Path) -> None:
-        groups = self._members(node).get("param_groups") if _kind(node) in MAPPINGS else None
-        if groups is None:
-            return
-        saved = [len(group["params"]) for group in self._reader.value(groups)]
-        current = [len(group["params"]) for group in optimizer.param_groups]
-        if saved != current:
-            raise _misfit(path, f"its groups have {current} parameters, but {saved} were saved")
-
-    def _members(self, node: Any) -> dict[Any, Any]:
-        return {self._reader.value(key): item for key, item in node["items"]}
-
-    def _fill_object(self, owner: Provider, target: Any, node: Any, path: Path) -> Any:
-        try:
-            return owner.put(target, self._reader.value(node["state"]))
-        except Exception as error:
-            raise _misfit(path, f"{type(error).__name__}: {error}") from error
-
-    def _plan_dict(self, target: dict[Any, Any], node: Any, path: Path) -> Step:
-        saved = self._members(node)
-        for key, value in target.items():
-            # Deeper down, a plain entry may be one that the run had since removed.
-            if key not in saved and (not path or _is_live(value)):
-                raise _misfit((*path, key), "the checkpoint has no such key")
-        steps = {
-            key: self.plan(target.get(key, _ABSENT), item, (*path, key))
-            for key, item in saved.items()
+    def remarks(self) -> list[str]:
+        left = {
+            "random generators are left as the job seeded them": self._unseeded,
+            "what differed between ranks and is not in the state is skipped": self._skipped,
         }
+        return [
+            f"{self._sizes}, so {what}: {', '.join(map(show, paths[:5]))}"
+            + ", ..." * (len(paths) > 5)
+            for what, paths in left.items()
+            if paths
+        ]
+
+    def _plan(self, target: Any, node: Any, path: Path, *, lent: bool) -> Step:
+        """`lent`: the target is part of what an object showed of its state."""
+        step: Step = self.guarded(path, self._plan_node, target, node, path, lent)
+        return step
+
+    def _plan_node(self, target: Any, node: Any, path: Path, lent: bool) -> Step:
+        kind, provider = kind_of(node), _provider_for(target)
+        if differs(node):
+            if not (provider and provider.name in GENERATORS):
+                raise self._differing()
+            self._unseeded.append(path)
+            return lambda: target
+        if isinstance(target, StateOf):
+            return self._targets.new_state(target.parameter, node, path)
+        if provider:
+            if kind == provider.name:
+                return self._plan_object(provider, target, node["state"], path, lent)
+        elif providers.is_array(target):
+            if step := self._plan_array(target, node, path, lent):
+                return step
+        elif isinstance(target, dict) and kind in MAPPINGS:
+            return self._plan_mapping(target, node, path, lent)
+        elif isinstance(target, list | tuple) and kind in ("list", "tuple"):
+            return self._plan_sequence(target, node, path, lent)
+        if not lent and (not path or _is_live(target)):
+            raise UnsupportedError(f"it is a {type(target).__name__}, but a {kind} was saved")
+        value = self._new_value(target, node, path)
+        if not lent and isinstance(target, set | deque | bytearray):
+            self._claim(target, node, path)
+            return lambda: _replace_members(target, value())
+        return value
+
+    def _differing(self) -> UnsupportedError:
+        return UnsupportedError(
+            f"it differed between ranks, and {self._sizes}; save it as a moorage.Shard, or leave "
+            "it out of the state given to restore"
+        )
+
+    def _new_value(self, target: Any, node: Any, path: Path) -> Step:
+        if not isinstance(node, dict | list):
+            return lambda: node
+        if isinstance(target, set | frozenset) and holds(node, lambda each: "state" in each):
+            if isinstance(node, list) or kind_of(node) not in ("set", "frozenset"):
+                raise UnsupportedError(f"it is a set, but a {kind_of(node)} was saved")
+            members = [self._key(item, target, path) for item in node["items"]]
+            return lambda: COLLECTIONS[node["provider"]](members)
+        self._early.append(step := functools.cache(self.new(node, path)))
+        return step
+
+    def _new(self, node: Any, path: Path) -> Step:
+        if differs(node):
+            raise self._differing()
+        return super()._new(node, path)
+
+    def new_array(self, node: Any, path: Path) -> Step:
+        return self._targets.new(node, path)
+
+    def new_object(self, node: Any, path: Path) -> Step:
+        if not providers.provider_named(name := node["provider"]):
+            raise UnsupportedError(f"it needs the provider {name!r}; call moorage.register first")
+        if providers.needs_target(name):
+            if holds(node, differs):
+                raise self._differing()
+            raise UnsupportedError(
+                "an object was saved here, and the state has none to load it into"
+            )
+        return super().new_object(node, path)
+
+    def _plan_array(self, target: Any, node: Any, path: Path, lent: bool) -> Step | None:
+        try:
+            block: Any = providers.block_for(target)
+        except UnsupportedError:
+            if lent:  # Such as a lazy module's parameter.
+                return None
+            raise
+        is_bound = block.saved_region or isinstance(target, Block)
+        if not lent or (is_bound and kind_of(node) in ARRAYS):
+            return self._targets.fill(target, block, node, path)
+        if self._targets.misfit(block, node) or not block.can_be_written():
+            return None
+        return self._targets.offer(target, block, node, path)
+
+    def _claim(self, target: Any, node: Any, path: Path) -> None:
+        first, first_path, _ = self._claims.setdefault(id(target), (node, path, target))
+        if first is not node and not self._are_equal(first, node):
+            raise same_object(first_path)
+
+    def _are_equal(self, one: Any, other: Any) -> bool:
+        if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
+            if "array" in one:
+                arrays = (self.source.array(node, self.rank) for node in (one, other))
+                return self.source.are_equal(*arrays)
+            return differs(one) or all(self._are_equal(one[field], other[field]) for field in one)
+        if isinstance(one, list) and isinstance(other, list):
+            return len(one) == len(other) and all(map(self._are_equal, one, other))
+        return bool(one == other)
+
+    def _key(self, node: Any, others: Any, path: Path) -> Any:
+        """A key or a set's member. The others show which type an enum is of."""
+        if not isinstance(node, dict):
+            return node
+        if node["provider"] == "tuple":
+            columns = [*zip(*(key for key in others if isinstance(key, tuple)), strict=False)]
+            return tuple(
+                self._key(item, columns[index] if index < len(columns) else (), path)
+                for index, item in enumerate(node["items"])
+            )
+        if providers.needs_target(node["provider"]):
+            alike = {
+                type(key): (provider, key)
+                for key in others
+                if (provider := _provider_for(key)) and provider.name == node["provider"]
+            }
+            if len(alike) == 1:
+                ((provider, key),) = alike.values()
+                state = node["state"]
+                if _is_immutable(key) and not holds(state, lambda each: "state" in each):
+                    return provider.put(key, self._reader.new(state, path)())
+        if holds(node, differs):
+            raise self._differing()
+        if holds(node, lambda each: "state" in each):
+            self.new(node, path)  # Raises if `load` would give a bare state for it.
+        return self._reader.new(node, path)()
+
+    def _members(self, node: Any, target: Any, path: Path) -> dict[Any, Any]:
+        return {self._key(key, target, path): item for key, item in node["items"]}
+
+    def _plan_mapping(self, target: dict[Any, Any], node: Any, path: Path, lent: bool) -> Step:
+        saved = self._members(node, target, path)
+        if not lent:
+            self._claim(target, node, path)
+            for key, value in target.items():
+                # Deeper down, a plain entry may be one that the run had since removed.
+                if key not in saved and (not path or _is_live(value)):
+                    raise self.fault((*path, key), "the checkpoint has no such key")
+        steps = {}
+        for key, item in saved.items():
+            if key not in target and (
+                is_of_some_ranks(item) or (not lent and holds(item, differs))
+            ):
+                self._skipped.append((*path, key))
+            else:
+                if "metadata" in node and differs(item) and str(key).endswith(_STATISTICS):
+                    item = item["first"]
+                member = target.get(key, _ABSENT)
+                steps[key] = self._plan(member, item, (*path, key), lent=lent)
+        if lent:
+            return self._new_mapping(node, steps, path)
 
         def fill() -> Any:
             values = {key: step() for key, step in steps.items()}
@@ -185,18 +260,25 @@ class _Planner:
 
         return fill
 
-    def _plan_sequence(self, target: Any, node: Any, path: Path) -> Step:
+    def _new_mapping(self, node: Any, steps: dict[Any, Step], path: Path) -> Step:
+        metadata = self.new(node["metadata"], path) if "metadata" in node else None
+        return lambda: mapping_of(node, {key: step() for key, step in steps.items()}, metadata)
+
+    def _plan_sequence(self, target: Any, node: Any, path: Path, lent: bool) -> Step:
         items = node if isinstance(node, list) else node["items"]
-        if _is_live(target[len(items) :]):
-            raise _misfit(path, f"it has {len(target)} items, but {len(items)} were saved")
+        if not lent:
+            if isinstance(target, list):
+                self._claim(target, node, path)
+            if _is_live(target[len(items) :]):
+                raise UnsupportedError(f"it has {len(target)} items, but {len(items)} were saved")
         steps = [
-            self.plan(target[index] if index < len(target) else _ABSENT, item, (*path, index))
-            for index, item in enumerate(items)
+            self._plan(target[at] if at < len(target) else _ABSENT, item, (*path, at), lent=lent)
+            for at, item in enumerate(items)
         ]
 
         def fill() -> Any:
             values = [step() for step in steps]
-            if isinstance(target, list):
+            if isinstance(target, list) and not lent:
                 target[:] = values
                 return target
             if len(getattr(target, "_fields", ())) == len(values) > 0:
@@ -205,12 +287,113 @@ class _Planner:
 
         return fill
 
+    def _plan_object(
+        self, provider: Provider, target: Any, node: Any, path: Path, lent: bool
+    ) -> Step:
+        if not _is_immutable(target):
+            self._claim(target, node, path)
+        has_keys = provider.name == "state_dict" and kind_of(node) in MAPPINGS
+        if provider.name in RECORDS:
+            state = self._plan_record(provider, target, node, path, lent)
+        elif has_keys and is_a(target, "torch.nn", "Module"):
+            state = self._plan_module(target, node, path)
+        elif has_keys and is_a(target, "torch.optim", "Optimizer"):
+            state = self._plan(self._optimizer_template(target, node, path), node, path, lent=True)
+        elif provider.name in GENERATORS or _is_plain(node):
+            state = self._new_value(_ABSENT, node, path)
+        else:
+            state = self._plan(_template(provider, target), node, path, lent=True)
+        step = functools.partial(self.guarded, path, lambda: provider.put(target, state()))
+        if provider.name == "enum" and _is_plain(node):
+            step()  # It changes nothing, and raises if the enum has lost that member.
+        return step
 
-def _is_a(value: object, module: str, kind: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+    def _plan_record(
+        self, provider: Provider, target: Any, node: Any, path: Path, lent: bool
+    ) -> Step:
+        fields = provider.get(target)
+        if provider.name == "dataclass" and not differs(node):
+            for name in self._members(node, (), path).keys() - fields.keys():
+                raise self.fault((*path, name), "it was saved, but the dataclass has no such field")
+        return self._plan(fields, node, path, lent=lent)
+
+    def _plan_module(self, module: Any, node: Any, path: Path) -> Step:
+        """load_state_dict would cast dtypes silently, and stop half-way at a wrong shape."""
+        saved, current = self._members(node, (), path), module.state_dict()
+        for key, item in saved.items():
+            if key not in current and not is_of_some_ranks(item):
+                raise self.fault((*path, key), "it was saved, but the module has no such key")
+        # By memory, since a wrapper may rename the keys.
+        parameters, buffers = (
+            {block.memory_identity() for block in map(_block_or_none, tensors) if block}
+            for tensors in (module.parameters(), module.buffers())
+        )
+        steps = {}
+        for key, value in current.items():
+            if key not in saved:
+                raise self.fault((*path, key), "the checkpoint has no such key")
+            item, place, block = saved[key], (*path, key), _block_or_none(value)
+            identity = block.memory_identity() if block else None
+            if differs(item) and identity in buffers:
+                item = item["first"]
+            # Buffers that do not fit are left to the module, since some resize theirs on loading.
+            is_filled = block and (
+                identity in parameters
+                or (identity in buffers and not self.guarded(place, self._resists, block, item))
+            )
+            steps[key] = self._plan(value, item, place, lent=not is_filled)
+        return self._new_mapping(node, steps, path)
+
+    def _resists(self, block: Block, node: Any) -> bool:
+        return bool(self._targets.misfit(block, node)) or not block.can_be_written()
+
+    def _optimizer_template(self, optimizer: Any, node: Any, path: Path) -> Any:
+        """Its state as it is, and a stand-in for each tensor that it has not made yet."""
+        saved, template = self._members(node, (), path), optimizer.state_dict()
+        if "param_groups" not in saved or differs(saved["param_groups"]):
+            return template
+        groups = [self._members(group, (), path)["params"] for group in saved["param_groups"]]
+        if holds(groups, differs):
+            raise self._differing()
+        counts = [len(group) for group in groups]
+        current = [len(group["params"]) for group in optimizer.param_groups]
+        if counts != current:
+            raise UnsupportedError(f"its groups have {current} parameters, but {counts} were saved")
+        if kind_of(saved.get("state")) not in MAPPINGS:
+            return template
+        parameters = {
+            index: parameter
+            for indices, group in zip(groups, optimizer.param_groups, strict=True)
+            for index, parameter in zip(indices, group["params"], strict=True)
+        }
+        states = dict(template.get("state", {}))
+        for index, item in self._members(saved["state"], (), path).items():
+            if index in parameters and kind_of(item) in MAPPINGS:
+                states[index] = {
+                    name: StateOf(parameters[index])
+                    for name, member in self._members(item, (), path).items()
+                    if kind_of(member) == "tensor" and name != "step"
+                } | {k: v for k, v in states.get(index, {}).items() if v is not None}
+        return {**template, "state": states}
+
+
+def _template(provider: Provider, target: Any) -> Any:
+    try:
+        return provider.get(target)
+    except Exception:  # An object may have no state to show until it has run or been loaded.
+        return _ABSENT
+
+
+def _block_or_none(value: object) -> Block | None:
+    try:
+        return None if providers.users_provider_for(value) else providers.block_for(value)
+    except UnsupportedError:
+        return None
 
 
 def _replace_members(target: Any, value: Any) -> Any:
+    if not isinstance(value, type(target)):
+        return value
     target.clear()
     (target.update if isinstance(target, set) else target.extend)(value)
     return target

@@ -102,8 +102,8 @@ def test_periodic_saves_are_agreed_and_all_ranks_fall_back_together(folder, star
         [str(int(step)), str(step), "True"]
     ] * 2
     assert again.errors.count("rank-00001.safetensors fails its checksum") == 1
-    with pytest.raises(CheckpointError, match=r"saved by 2 rank.*this job has 1"):
-        restore(folder, {})
+    with pytest.raises(CheckpointError, match=r"state\['rank'\]: it differed between ranks"):
+        restore(folder, {"rank": None})
 
 
 @pytest.mark.parametrize("dies", ["before its capture", "after its capture"])

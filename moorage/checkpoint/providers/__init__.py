@@ -64,6 +64,10 @@ def needs_target(name: str) -> bool:
     return any(provider.name == name for provider in IN_PLACE_PROVIDERS)
 
 
+def is_array(value: object) -> bool:
+    return type(value) in _block_makers or _block_maker(value) is not None
+
+
 def block_for(value: object) -> Block | None:
     """The value as a block that shares its memory, if it is an array of any kind."""
     if make := _block_makers.get(type(value)) or _block_maker(value):

@@ -1,9 +1,10 @@
 """DTensors, as FSDP and tensor parallelism make them: a local tensor and its place in a whole."""
 
 import functools
+import math
 from typing import Any
 
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from moorage.checkpoint.providers.contract import Block, Region
@@ -16,7 +17,7 @@ def dtensor_block(tensor: DTensor) -> Block:
     # The result of a collective that may still be under way.
     block = TensorBlock(local.wait() if hasattr(local, "wait") else local)
     block.written_through = tensor
-    shape, block.saved_region = _locate(
+    shape, block.saved_region = locate(
         tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements)
     )
     if not block.size_bytes:
@@ -27,7 +28,7 @@ def dtensor_block(tensor: DTensor) -> Block:
 
 
 @functools.lru_cache(4096)
-def _locate(whole: tuple[int, ...], mesh: Any, placements: Any) -> tuple[tuple[int, ...], Region]:
+def locate(whole: tuple[int, ...], mesh: Any, placements: Any) -> tuple[tuple[int, ...], Region]:
     if any(placement.is_partial() for placement in placements):
         raise UnsupportedError("a DTensor with a Partial placement has no value yet; reduce it")
     if mesh.get_coordinate() is None:
@@ -36,5 +37,40 @@ def _locate(whole: tuple[int, ...], mesh: Any, placements: Any) -> tuple[tuple[i
     if 0 in shape:
         offsets = (0,) * len(whole)
     first_rank = int(mesh.mesh.min())
-    spelled = tuple("R" if each.is_replicate() else f"S{each.dim}" for each in placements)
-    return tuple(shape), Region(whole, tuple(offsets), f"@{first_rank}" * bool(first_rank), spelled)
+    scope = f"@{first_rank}" * bool(first_rank)
+    return tuple(shape), Region(whole, tuple(offsets), scope, _spell(placements))
+
+
+def _spell(placements: Any) -> tuple[str, ...]:
+    return tuple("R" if each.is_replicate() else f"S{each.dim}" for each in placements)
+
+
+def from_local(local: Any, whole: tuple[int, ...], mesh: Any, placements: Any) -> DTensor:
+    stride = tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
+    shape: Any = type(local.shape)(whole)
+    return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=stride)
+
+
+def placements_of_factor(parameter: DTensor, shape: tuple[int, ...]) -> list[Any]:
+    """For optimizer state of another shape than its parameter's, such as Adafactor's."""
+
+    def survives(placement: Any) -> bool:
+        if placement.is_replicate() or len(shape) != parameter.ndim:
+            return False
+        return bool(shape[placement.dim] == parameter.shape[placement.dim])
+
+    return [each if survives(each) else Replicate() for each in parameter.placements]
+
+
+def layout_among(
+    others: list[DTensor], whole: tuple[int, ...], spelled: list[str]
+) -> tuple[Any, Any] | None:
+    """A mesh and placements for a DTensor that the state lacks, if the others leave no doubt."""
+    alike = {(each.device_mesh, each.placements) for each in others if each.shape == whole}
+    as_saved = {layout for layout in alike if _spell(layout[1]) == tuple(spelled)}
+    if len(as_saved) == 1:
+        return as_saved.pop()
+    meshes = {each.device_mesh for each in others if each.device_mesh.ndim == len(spelled)}
+    if len(meshes) == 1:
+        return meshes.pop(), [Replicate() if s == "R" else Shard(int(s[1:])) for s in spelled]
+    return alike.pop() if len(alike) == 1 else None

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 import sys
 from typing import Any
 
@@ -34,6 +35,17 @@ def describe(dtype: Any) -> tuple[str, str, int]:
         return "tensor", spell_torch(dtype), dtype.itemsize
     dtype = np.dtype(dtype)
     return "ndarray", spell_numpy(dtype), dtype.itemsize
+
+
+@functools.cache
+def item_bytes(spelled: str) -> int:
+    """Needs torch only for a dtype that safetensors lacks."""
+    if spelled in SAFETENSORS:
+        bits = re.search(r"\d+", spelled)
+        return int(bits[0]) // 8 if bits else 1
+    if spelled.startswith("numpy:"):
+        return read_numpy(spelled).itemsize
+    return int(read_torch(spelled).itemsize)
 
 
 def spell_numpy(dtype: np.dtype[Any]) -> str:

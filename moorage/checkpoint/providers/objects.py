@@ -131,6 +131,9 @@ IN_PLACE_PROVIDERS = (
     ),
 )
 
+# Their fields are the job's own, as a dict's entries are.
+RECORDS = ("dataclass", "argparse.Namespace", "types.SimpleNamespace")
+
 REBUILDING_PROVIDERS = (
     _namespace(argparse.Namespace),
     _namespace(types.SimpleNamespace),

@@ -1,0 +1,35 @@
+"""One checkpoint, opened for reading."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from moorage.checkpoint.catalog import Catalog, Saved
+from moorage.checkpoint.chunks import Chunks
+from moorage.checkpoint.copies import Copy
+from moorage.checkpoint.folder import CheckpointId
+from moorage.checkpoint.manifest import Manifest
+from moorage.checkpoint.transfer import Transfer
+
+
+class Source:
+    def __init__(
+        self, which: CheckpointId, found: Manifest, copies: Sequence[Copy], budget_bytes: int
+    ) -> None:
+        self.which, self.manifest = which, found
+        self.catalog = Catalog(found)
+        self.chunks = Chunks(self.catalog.files, copies, which.name)
+        self.transfer = Transfer(self.chunks, budget_bytes)
+
+    def array(self, node: Any, rank: int) -> Saved:
+        """In a tree merged from several ranks', a node says whose it is."""
+        return self.catalog.find(node.get("rank", rank), node["array"])
+
+    def are_equal(self, one: Saved, other: Saved) -> bool:
+        if one.is_sharded or other.is_sharded:
+            same_name = one.name == other.name or one.stored == other.stored
+            return same_name and one.is_sharded == other.is_sharded and one.whole == other.whole
+        if one.stored == other.stored and one.piece.placement == other.piece.placement != "rank":
+            return True
+        return (one.piece.dtype, one.whole) == (other.piece.dtype, other.whole) and (
+            self.transfer.are_equal(*(self.catalog.cover(s, s.whole) for s in (one, other)))
+        )
