@@ -1,0 +1,1 @@
+"""Job logs, and their replay under each policy."""

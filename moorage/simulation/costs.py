@@ -1,0 +1,29 @@
+"""What a checkpoint is assumed to cost. Job logs do not say."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from moorage.simulation.trace import Floats, Ints
+
+
+@dataclass(frozen=True)
+class CheckpointCosts:
+    """The defaults are Theta's memory and about its file system."""
+
+    node_memory_gb: float = 192
+    # Each job's checkpoint is a share of its nodes' memory, drawn evenly from this range.
+    least_share: float = 0.4
+    most_share: float = 0.9
+    node_gb_per_s: float = 2
+    total_gb_per_s: float = 250
+
+    def write_s(self, sizes: Ints, seed: int, per_node: float = 1) -> Floats:
+        """For each job, in whole seconds, with the file system to itself. A read takes as long."""
+        shares = np.random.default_rng([seed, 1]).uniform(
+            self.least_share, self.most_share, len(sizes)
+        )
+        nodes = sizes / per_node
+        rates = np.minimum(nodes * self.node_gb_per_s, self.total_gb_per_s)
+        seconds: Floats = np.maximum(1, np.ceil(shares * self.node_memory_gb * nodes / rates))
+        return seconds

@@ -1,0 +1,148 @@
+"""A job log in columns, whatever format it came in."""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+LABELS = ("user", "account", "partition", "qos", "name")
+UNKNOWN = math.nan
+
+# Past these a value is a sentinel or a slip, and one such job would swamp every figure.
+MOST_SIZE = 100_000_000
+MOST_SECONDS = 20 * 365 * 86400
+LATEST = 7_258_118_400  # the year 2200
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Jobs in order of submission. Times are in seconds, and NaN where the log has none."""
+
+    format: str
+    ids: Sequence[str]
+    submit: Floats
+    wait_s: Floats
+    run_s: Floats
+    limit_s: Floats
+    size: Ints
+    # Only those of LABELS that the log has.
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    skipped: Mapping[str, int] = field(default_factory=dict)
+    # Where each reason for skipping was first met.
+    first_skipped: Mapping[str, str] = field(default_factory=dict)
+    # What `size` counts: "node" or "processor".
+    unit: str = "node"
+    # The machine's size in that unit, and how many make a node, where the log tells.
+    capacity: int | None = None
+    per_node: float | None = None
+    # How the log was understood, where that took a choice.
+    notes: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def start(self) -> Floats:
+        """As recorded; a job without a wait is taken to have started at once."""
+        return self.submit + np.nan_to_num(self.wait_s)
+
+    @property
+    def node_seconds(self) -> int:
+        return round(math.fsum(self.run_s * self.size))
+
+    def peak(self) -> int:
+        """The most that was in use at once, by the recorded starts."""
+        moments = np.concatenate([self.start + self.run_s, self.start])
+        changes = np.concatenate([-self.size, self.size])
+        return int(changes[moments.argsort(kind="stable")].cumsum().max(initial=0))
+
+
+class Collector:
+    """Gathers a reader's jobs, and counts the rows that are not jobs."""
+
+    def __init__(self, labels: Sequence[str] = (), place: str = "line") -> None:
+        self.skipped: Counter[str] = Counter()
+        self.first_skipped: dict[str, str] = {}
+        self.notes: list[str] = []
+        self._place = place
+        self._names = labels
+        self._ids: list[str] = []
+        self._numbers = array("d")
+        self._labels: list[tuple[str, ...]] = []
+        self._known: dict[tuple[str, ...], tuple[str, ...]] = {}
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def skip(self, reason: str, at: int, detail: str = "") -> None:
+        self.skipped[reason] += 1
+        if reason not in self.first_skipped:
+            self.first_skipped[reason] = f"{self._place} {at:,}" + (f": {detail}" if detail else "")
+
+    def add(
+        self,
+        at: int,
+        job: str,
+        submit: float,
+        wait_s: float,
+        run_s: float,
+        limit_s: float,
+        size: float,
+        labels: tuple[str, ...] = (),
+    ) -> None:
+        if not run_s > 0:
+            self.skip("no run time", at)
+        elif not size > 0:
+            self.skip("no size", at)
+        elif not submit >= 0:
+            self.skip("no submit time", at)
+        elif size > MOST_SIZE or run_s > MOST_SECONDS or submit > LATEST or wait_s > MOST_SECONDS:
+            self.skip("impossibly large", at)
+        else:
+            wait_s = wait_s if wait_s >= 0 else UNKNOWN
+            limit_s = limit_s if 0 < limit_s <= MOST_SECONDS else UNKNOWN
+            self._ids.append(job)
+            self._numbers.extend((submit, wait_s, run_s, limit_s, math.ceil(size)))
+            self._labels.append(self._known.setdefault(labels, labels))
+
+    def trace(
+        self,
+        format: str,
+        unit: str = "node",
+        capacity: int | None = None,
+        per_node: float | None = None,
+    ) -> Trace:
+        columns = np.frombuffer(self._numbers, dtype=np.float64).reshape(-1, 5).T
+        # By the jobs' own values, so that the order of the file's rows changes nothing.
+        by_id = np.array(sorted(range(len(self)), key=self._ids.__getitem__), dtype=np.int64)
+        order = by_id[np.lexsort(columns[::-1, by_id])]
+        submit, wait_s, run_s, limit_s, size = (column[order] for column in columns)
+        rows = order.tolist()
+        labels = {
+            name: [self._labels[row][index] for row in rows]
+            for index, name in enumerate(self._names)
+            if any(known[index] for known in self._known)
+        }
+        return Trace(
+            format=format,
+            ids=[self._ids[row] for row in rows],
+            submit=submit,
+            wait_s=wait_s,
+            run_s=run_s,
+            limit_s=limit_s,
+            size=size.astype(np.int64),
+            labels=labels,
+            skipped=dict(self.skipped.most_common()),
+            first_skipped=self.first_skipped,
+            unit=unit,
+            capacity=capacity,
+            per_node=per_node,
+            notes=tuple(self.notes),
+        )
