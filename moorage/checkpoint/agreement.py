@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from moorage.checkpoint.ranks import Ranks
 from moorage.errors import CheckpointError
 
-_VOTES = 5
+_VOTES = 8
 # The others may be in a collective of the job's own, and never come.
 _LEAVING_S = 2.0
 

@@ -15,14 +15,14 @@ from moorage.checkpoint.manifest import Manifest
 FENCED = "another job has taken over the folder, or the folder was removed"
 
 
-def start_draft(folder: Folder, which: CheckpointId) -> None:
-    folder.make_directory(which.draft)
-    folder.make_directory(f"{which.draft}/{RECORDS}")
+def start_draft(folder: Folder, draft: str) -> None:
+    folder.make_directory(draft)
+    folder.make_directory(f"{draft}/{RECORDS}")
 
 
-def publish_record(folder: Folder, which: CheckpointId, record: Manifest) -> None:
+def publish_record(folder: Folder, draft: str, record: Manifest) -> None:
     """Say that one rank's files are synced. A record that a crash tears fails its checksum."""
-    stem = f"{which.draft}/{RECORDS}/{record.shards[0].rank}"
+    stem = f"{draft}/{RECORDS}/{record.shards[0].rank}"
     folder.write(f"{stem}.partial", manifest.encode(record))
     folder.rename(f"{stem}.partial", f"{stem}.json")
 
@@ -31,9 +31,12 @@ def has_record(folder: Folder, which: CheckpointId, rank: int) -> bool:
     return folder.exists(f"{which.draft}/{RECORDS}/{rank}.json")
 
 
-def try_commit(folder: Folder, which: CheckpointId, ranks: int, committer: str) -> bool:
+def try_commit(
+    folder: Folder, which: CheckpointId, ranks: int, committer: str, draft: str | None = None
+) -> bool:
     """Commit if all the records are there. True for the one caller whose rename did it."""
-    records = f"{which.draft}/{RECORDS}"
+    draft = draft or which.draft
+    records = f"{draft}/{RECORDS}"
     wanted = [f"{rank}.json" for rank in range(ranks)]
     if not set(wanted) <= set(folder.names(records)):
         return False
@@ -42,9 +45,9 @@ def try_commit(folder: Folder, which: CheckpointId, ranks: int, committer: str) 
         whole = msgspec.structs.replace(parts[0], shards=[part.shards[0] for part in parts])
         partial = f"{records}/manifest-{committer}.partial"
         folder.write(partial, manifest.encode(whole), sync=True)
-        folder.rename(partial, f"{which.draft}/{MANIFEST}")
-        folder.sync(which.draft)
-        folder.rename(which.draft, which.name)
+        folder.rename(partial, f"{draft}/{MANIFEST}")
+        folder.sync(draft)
+        folder.rename(draft, which.name)
     except FileNotFoundError:
         return False  # Someone else committed it, abandoned it or fenced its attempt.
     folder.sync()
@@ -88,7 +91,7 @@ def failure(folder: Folder, which: CheckpointId) -> str | None:
 
 
 def sweep(folder: Folder, before: CheckpointId) -> None:
-    """Remove what this attempt's earlier saves, all settled, have left behind."""
+    """Remove what this attempt's earlier saves, settled on all ranks, have left behind."""
     home = attempt_path(before.attempt)
     for name in folder.names(home):
         sequence = name.partition(".")[0]

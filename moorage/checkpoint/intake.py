@@ -1,6 +1,6 @@
-"""The flusher's side of one client: grant room in the pool, and queue what comes back filled.
+"""The flusher's side of one client: lend it slots, and queue the saves that it fills them with.
 
-A second thread does the writing, so that a slow disk holds a capture up only once the pool is full.
+Other threads lend and write, so that a slow disk holds a capture up only once the pool is full.
 """
 
 import contextlib
@@ -8,46 +8,41 @@ import os
 import secrets
 import socket
 import threading
-from collections import deque
-from collections.abc import Iterator
 from queue import SimpleQueue
 
 import msgspec
 
 from moorage.checkpoint import presence
 from moorage.checkpoint.attempt import FLUSHER_PREFIX
-from moorage.checkpoint.flush import Flush
-from moorage.checkpoint.folder import SHARD_FILE, Folder, attempt_path
+from moorage.checkpoint.flush import Client, Flush
+from moorage.checkpoint.folder import Folder, attempt_path
+from moorage.checkpoint.levels.local import LocalFolder
 from moorage.checkpoint.pace import Pace
-from moorage.checkpoint.pool import Pool, slot_bytes_for
+from moorage.checkpoint.pool import Pool
+from moorage.protocol import flusher as wire
 from moorage.protocol import packets
-from moorage.protocol.flusher import (
-    TO_FLUSHER,
-    VERSION,
-    Begin,
-    Filled,
-    Grant,
-    Open,
-    Opened,
-    Refused,
-)
-
-# Enough that the job never waits for a round trip; few, so that a stopped job starves no other.
-_GRANTS_AHEAD = 3
+from moorage.protocol.packets import ProtocolError
 
 
-def serve(fd: int, pool: Pool, pace: Pace) -> None:
+def serve(fd: int, pool: Pool, pace: Pace) -> bool:
+    """False if the client's last save failed."""
     with socket.socket(fileno=fd) as sock, contextlib.ExitStack() as stack:
         sock.setblocking(True)
+
+        def send(message: msgspec.Struct) -> None:
+            with contextlib.suppress(OSError):
+                packets.send(sock, message)
+
         try:
-            request, fds = packets.receive(sock, TO_FLUSHER, max_fds=1)
+            request, fds = packets.receive(sock, wire.TO_FLUSHER, max_fds=2)
             for received in fds:
                 stack.callback(os.close, received)
-            if not isinstance(request, Open) or not fds:
-                raise packets.ProtocolError("a connection must begin with `open` and a folder")
-            if request.version > VERSION:
-                raise packets.ProtocolError(
-                    f"the library speaks version {request.version}, this flusher up to {VERSION}"
+            if not isinstance(request, wire.Open) or not fds:
+                raise ProtocolError("a connection must begin with `open` and a folder")
+            if request.version > wire.VERSION:
+                raise ProtocolError(
+                    f"the library speaks version {request.version}, "
+                    f"this flusher up to {wire.VERSION}"
                 )
             folder = Folder(fds[0], request.umask)
             # From before the first capture, so that a restore cannot miss a save in the pool.
@@ -55,85 +50,89 @@ def serve(fd: int, pool: Pool, pace: Pace) -> None:
             stack.callback(folder.remove, mark)
             presence.announce(folder, mark)
             stack.callback(presence.Heartbeat(folder, mark).stop)
-            packets.send(sock, Opened(VERSION, pool.size_bytes), [pool.fd])
-        except (OSError, EOFError, packets.ProtocolError) as error:
-            with contextlib.suppress(OSError):
-                packets.send(sock, Refused(str(error)[:500]))
-            return
-        _Intake(sock, pool, pace, folder, request).run()
+        except (OSError, EOFError, ProtocolError) as error:
+            send(wire.Refused(str(error)[:500]))
+            return True
+        loan = pool.open_loan(request.pool_bytes)
+        local = LocalFolder(Folder(fds[1], 0o077)) if fds[1:] else None
+        return _Intake(sock, Client(request, folder, local, pool, loan, pace, send)).run()
 
 
 class _Intake:
-    def __init__(
-        self, sock: socket.socket, pool: Pool, pace: Pace, folder: Folder, client: Open
-    ) -> None:
-        self._pace = pace
-        self._sock, self._pool, self._folder, self._client = sock, pool, folder, client
-        share_bytes = min(client.pool_bytes or pool.size_bytes, pool.size_bytes)
-        self._chunk_bytes = min(pool.slot_bytes, slot_bytes_for(share_bytes))
-        self._most_slots = max(1, share_bytes // self._chunk_bytes)
-        self._flushes: SimpleQueue[Flush | None] = SimpleQueue()
+    def __init__(self, sock: socket.socket, client: Client) -> None:
+        self._sock, self._client, self._pool, self._loan = sock, client, client.pool, client.loan
+        self._queue: SimpleQueue[Flush | None] = SimpleQueue()
+        self._unsettled: dict[int, Flush] = {}
+        self._filling: Flush | None = None
         self._gone = threading.Event()
+        self._said_goodbye = False
+        self._last_failed = False
 
-    def run(self) -> None:
-        writer = threading.Thread(target=self._write)
+    def run(self) -> bool:
+        pool, loan = self._pool, self._loan
+        writer, lender = threading.Thread(target=self._write), threading.Thread(target=self._lend)
         writer.start()
+        lender.start()
         try:
-            with contextlib.suppress(OSError, EOFError, packets.ProtocolError):
-                while isinstance(begin := self._receive(), Begin):
-                    self._take_in(begin)
+            opened = wire.Opened(wire.VERSION, pool.size_bytes, loan.chunk_bytes)
+            packets.send(self._sock, opened, [pool.fd])
+            while True:
+                # A job that dies with packets unread shows as one reset, ahead of what it had sent.
+                with contextlib.suppress(ConnectionResetError):
+                    self._hear(packets.receive(self._sock, wire.TO_FLUSHER)[0])
+        except (OSError, EOFError, ProtocolError) as error:
+            if self._filling:
+                self._filling.end(f"the capture broke off: {error}")
         finally:
             self._gone.set()
-            self._flushes.put(None)
+            pool.close_loan(loan)
+            self._queue.put(None)
+            lender.join()
+            pool.note_returned(loan, list(loan.lent))
             writer.join()
-            self._pool.forget(id(self))
+            # After a crash the last save stays in memory, for the process that takes over.
+            if self._said_goodbye:
+                pool.forget(loan)
+        return not self._last_failed
+
+    def _hear(self, message: wire.ToFlusher) -> None:
+        pool, loan = self._pool, self._loan
+        match message:
+            case wire.Filled(chunks) if self._filling:
+                for chunk in chunks:
+                    self._filling.add(chunk)
+            case wire.Begin() if not self._filling:
+                flush = self._filling = Flush(self._client, message)
+                self._unsettled[message.sequence] = flush
+                pool.want(loan, sum(size for _, size in message.files), capturing=True)
+                self._queue.put(flush)
+            case wire.End(broken_off) if self._filling:
+                self._filling.end(broken_off)
+                self._filling = None
+                pool.end_capture(loan)
+            case wire.Want(size_bytes) if not self._filling:
+                pool.want(loan, size_bytes, capturing=False)
+            case wire.Returned(offsets):
+                pool.note_returned(loan, offsets)
+            case wire.Cancel(sequence):
+                if doomed := self._unsettled.get(sequence):
+                    doomed.cancel()
+            case wire.Locate(checksums):
+                self._client.send(wire.Located(pool.locate(checksums)))
+            case wire.Goodbye():
+                self._said_goodbye = True
+            case _:
+                raise ProtocolError("a message out of turn")
+
+    def _lend(self) -> None:
+        while offer := self._pool.next_offer(self._loan):
+            self._client.send(offer)
 
     def _write(self) -> None:
-        while flush := self._flushes.get():
-            if outcome := flush.run(self._gone):
-                self._send(outcome)
+        while flush := self._queue.get():
+            outcome = flush.run(self._gone)
+            self._last_failed = isinstance(outcome, wire.Failed)
+            self._unsettled.pop(flush.which.sequence, None)
+            if outcome:
+                self._client.send(outcome)
             flush.tidy()
-
-    def _take_in(self, begin: Begin) -> None:
-        if not all(SHARD_FILE.fullmatch(name) for name, _ in begin.files):
-            raise packets.ProtocolError("a save names a file that is no shard")
-        flush = Flush(self._folder, self._pool, self._client, begin, self._chunk_bytes, self._pace)
-        self._flushes.put(flush)
-        wanted = deque(self._chunks(begin))
-        granted: dict[int, Grant] = {}
-        try:
-            while wanted or granted:
-                while wanted and len(granted) < _GRANTS_AHEAD:
-                    # Waiting with grants out could deadlock: their slots return through us.
-                    offset = self._pool.take(
-                        id(self), wanted[0][2], self._most_slots, wait=not granted
-                    )
-                    if offset is None:
-                        break
-                    granted[offset] = Grant(*wanted.popleft(), offset)
-                    self._send(granted[offset])
-                filled = self._receive()
-                if not isinstance(filled, Filled) or filled.pool_offset not in granted:
-                    raise packets.ProtocolError("a message out of turn")
-                flush.add(granted.pop(filled.pool_offset))
-        except BaseException as error:
-            flush.end(f"the capture broke off: {error}")
-            for offset in granted:
-                self._pool.give_back(offset)
-            raise
-        flush.end()
-
-    def _chunks(self, begin: Begin) -> Iterator[tuple[int, int, int]]:
-        for part, size in enumerate([*(size for _, size in begin.files), begin.contents_bytes]):
-            for start in range(0, size, self._chunk_bytes):
-                yield part, start, min(self._chunk_bytes, size - start)
-
-    def _receive(self) -> Open | Begin | Filled:
-        while True:
-            # A job that dies with packets unread shows as one reset, ahead of what it had sent.
-            with contextlib.suppress(ConnectionResetError):
-                return packets.receive(self._sock, TO_FLUSHER)[0]
-
-    def _send(self, message: msgspec.Struct) -> None:
-        with contextlib.suppress(OSError):
-            packets.send(self._sock, message)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moorage.checkpoint.flusher import JOB_SIGNALS
-from moorage.checkpoint.folder import Folder
 from moorage.checkpoint.forks import keep_from_children
 from moorage.checkpoint.log import say
 from moorage.errors import CheckpointError
@@ -31,8 +30,13 @@ _FAULTS = (OSError, EOFError, packets.ProtocolError)
 class Connection(NamedTuple):
     sock: socket.socket
     pool: mmap.mmap
+    chunk_bytes: int
     # Set if the flusher is our child, and so ours to reap.
     process: subprocess.Popen[bytes] | None
+
+
+def default_pool_bytes() -> int:
+    return min(_DEFAULT_POOL_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
 
 
 def current_umask() -> int:
@@ -41,10 +45,10 @@ def current_umask() -> int:
     return int(found[1], 8) if found else 0o077
 
 
-def connect(folder: Folder, request: Open) -> Connection:
+def connect(folders: list[int], request: Open) -> Connection:
     if path := os.environ.get(job.SOCKET_VARIABLE):
         try:
-            return _open(_ask_daemon(path), folder, request, None)
+            return _open(_ask_daemon(path), folders, request, None)
         except _FAULTS as error:
             say(
                 f"no flusher from the node daemon at {printable(path)} ({printable(str(error))}); "
@@ -52,10 +56,10 @@ def connect(folder: Folder, request: Open) -> Connection:
             )
     try:
         try:
-            return _start_own(folder, request, isolated=True)
+            return _start_own(folders, request, isolated=True)
         except (EOFError, ConnectionError):
             # An isolated Python does not find a Moorage on PYTHONPATH or in ~/.local.
-            return _start_own(folder, request, isolated=False)
+            return _start_own(folders, request, isolated=False)
     except _FAULTS as error:
         raise CheckpointError(f"cannot start a flusher: {error}") from error
 
@@ -70,9 +74,8 @@ def _ask_daemon(path: str) -> socket.socket:
     return socket.socket(fileno=fds[0])
 
 
-def _start_own(folder: Folder, request: Open, *, isolated: bool) -> Connection:
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    pool_bytes = request.pool_bytes or min(_DEFAULT_POOL_BYTES, memory_bytes // 8)
+def _start_own(folders: list[int], request: Open, *, isolated: bool) -> Connection:
+    pool_bytes = request.pool_bytes or default_pool_bytes()
     control, its_control = packets.pair()
     ours, theirs = packets.pair()
     with control, its_control, theirs, contextlib.ExitStack() as on_failure:
@@ -100,7 +103,7 @@ def _start_own(folder: Folder, request: Open, *, isolated: bool) -> Connection:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         on_failure.pop_all()
     try:
-        return _open(ours, folder, request, process)
+        return _open(ours, folders, request, process)
     except BaseException:
         process.kill()
         process.wait()
@@ -108,12 +111,12 @@ def _start_own(folder: Folder, request: Open, *, isolated: bool) -> Connection:
 
 
 def _open(
-    sock: socket.socket, folder: Folder, request: Open, process: subprocess.Popen[bytes] | None
+    sock: socket.socket, folders: list[int], request: Open, process: subprocess.Popen[bytes] | None
 ) -> Connection:
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(keep_from_children(sock))
         sock.settimeout(_FLUSHER_WAIT_S)
-        packets.send(sock, request, [folder.fd])
+        packets.send(sock, request, folders)
         answer, fds = packets.receive(sock, FROM_FLUSHER, max_fds=1)
         try:
             if not isinstance(answer, Opened) or not fds:
@@ -125,4 +128,4 @@ def _open(
                 os.close(fd)
         sock.settimeout(None)
         on_failure.pop_all()
-    return Connection(sock, pool, process)
+    return Connection(sock, pool, answer.chunk_bytes, process)

@@ -56,7 +56,12 @@ class NoticeLine:
 
     def report(self, **changes: float | bool | None) -> None:
         with self._changed:
-            self._progress = msgspec.structs.replace(self._progress, **changes)
+            before, self._progress = (
+                self._progress,
+                msgspec.structs.replace(self._progress, **changes),
+            )
+            if self._progress == before:
+                return
             self._outbox.append(self._progress)
         self._ring()
 

@@ -5,7 +5,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -26,6 +27,17 @@ _LONELY_S = 30.0
 class Ranks(Protocol):
     rank: int
     size: int
+    # Whether a twin may be used by another thread while the job communicates.
+    is_threaded: bool
+
+    def twin(self) -> "Ranks":
+        """The same ranks, on a channel of their own. Collective."""
+
+    def swap(self, data: memoryview, to: int | None, room: memoryview, origin: int | None) -> None:
+        """Send to one rank while receiving from another, each of which gives the same size."""
+
+    def before_shutdown(self, finish: Callable[[], object]) -> None:
+        """Have a bound method called, while its object lives, before the job finalises MPI."""
 
     def largest(self, values: list[int], timeout_s: float | None = None) -> list[int]:
         """The maximum over all ranks of each 64-bit value. Raises TimeoutError."""
@@ -40,7 +52,16 @@ class Ranks(Protocol):
 
 
 class OneProcess:
-    rank, size = 0, 1
+    rank, size, is_threaded = 0, 1, True
+
+    def twin(self) -> Ranks:
+        return self
+
+    def swap(self, data: memoryview, to: int | None, room: memoryview, origin: int | None) -> None:
+        room[:] = data
+
+    def before_shutdown(self, finish: Callable[[], object]) -> None:
+        pass
 
     def largest(self, values: list[int], timeout_s: float | None = None) -> list[int]:
         return values
@@ -62,23 +83,43 @@ class MpiRanks:
             self._comm = comm.Dup()
         self.rank: int = comm.Get_rank()
         self.size: int = comm.Get_size()
+        self.is_threaded = bool(self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE)
+
+    def twin(self) -> Ranks:
+        return MpiRanks(self._comm)
+
+    def swap(self, data: memoryview, to: int | None, room: memoryview, origin: int | None) -> None:
+        requests = [] if origin is None else [self._comm.Irecv(room, origin)]
+        requests += [] if to is None else [self._comm.Isend(data, to)]
+        self._wait(requests, (data, room), None)
+
+    def before_shutdown(self, finish: Callable[[], object]) -> None:
+        if not _finishers:
+            # MPI_Finalize begins by deleting this attribute, while all of MPI still works.
+            key = self._mpi.Comm.Create_keyval(delete_fn=_finish_all)
+            self._mpi.COMM_SELF.Set_attr(key, True)
+        _finishers[:] = [*(each for each in _finishers if each()), weakref.WeakMethod(finish)]
 
     def largest(self, values: list[int], timeout_s: float | None = None) -> list[int]:
         result = np.array(values, np.int64)
-        request = self._comm.Iallreduce(self._mpi.IN_PLACE, result, self._mpi.MAX)
+        self._wait(
+            [self._comm.Iallreduce(self._mpi.IN_PLACE, result, self._mpi.MAX)], result, timeout_s
+        )
+        return list(result.tolist())
+
+    def _wait(self, requests: list[Any], buffers: object, timeout_s: float | None) -> None:
         began = time.monotonic()
         try:
             # MPI's own waits spin. Each Test moves the collective on by about one round.
-            while not any(request.Test() for _ in range(8)):
+            while not any(self._mpi.Request.Testall(requests) for _ in range(8)):
                 waited_s = time.monotonic() - began
                 if timeout_s is not None and waited_s > timeout_s:
                     raise TimeoutError
                 if waited_s > _SPIN_S:
                     time.sleep(min(waited_s / 20, 0.005))
         except BaseException:
-            _unfinished.append((request, result))
+            _unfinished.append((requests, buffers))
             raise
-        return [int(value) for value in result]
 
     def broadcast(self, text: str, root: int) -> str:
         data = text.encode(errors="replace")
@@ -97,9 +138,18 @@ class MpiRanks:
 
 # MPI may yet write to the buffer of a collective that was given up on.
 _unfinished: list[object] = []
+_finishers: list[weakref.WeakMethod[Callable[[], object]]] = []
+
+
+def _finish_all(*_: object) -> None:
+    for reference in _finishers:
+        if finish := reference():
+            finish()
 
 
 class TorchRanks:
+    is_threaded = True
+
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
         self._dist = sys.modules["torch.distributed"]
@@ -108,6 +158,25 @@ class TorchRanks:
             self._group = self._dist.new_group(backend="gloo", timeout=timedelta(days=1))
         self.rank: int = self._dist.get_rank()
         self.size: int = self._dist.get_world_size()
+
+    def twin(self) -> Ranks:
+        return TorchRanks()
+
+    def swap(self, data: memoryview, to: int | None, room: memoryview, origin: int | None) -> None:
+        moves = (self._group.recv, room, origin), (self._group.send, data, to)
+        try:
+            works = [
+                move([self._torch.frombuffer(buffer, dtype=self._torch.uint8)], other, 0)
+                for move, buffer, other in moves
+                if other is not None
+            ]
+            for work in works:
+                work.wait()
+        except RuntimeError as error:
+            raise CheckpointError(f"lost touch with another rank: {error}") from error
+
+    def before_shutdown(self, finish: Callable[[], object]) -> None:
+        """Not needed: a Gloo group works for as long as it is held."""
 
     def largest(self, values: list[int], timeout_s: float | None = None) -> list[int]:
         result = self._torch.tensor(values, dtype=self._torch.int64, device="cpu")

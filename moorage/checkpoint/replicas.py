@@ -39,7 +39,7 @@ def share_out(blocks: Mapping[str, Block], ranks: Ranks, digest_of: Digest) -> d
     """For each array that other ranks hold too, the rows that this one writes. Collective."""
     if ranks.size == 1:
         return {}
-    names = {_key(name, block, ranks.rank): name for name, block in blocks.items()}
+    names = {_key(name, block): name for name, block in blocks.items()}
     everywhere = [names[key] for key in _held_by_all(list(names), ranks)]
     plain = [name for name in everywhere if not blocks[name].saved_region]
     differing = _differing(plain, [blocks[name] for name in plain], ranks, digest_of)
@@ -60,15 +60,9 @@ def _number(data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data) + _LEAST
 
 
-def _key(name: str, block: Block, rank: int) -> int:
-    sample = bytearray(0 if block.saved_region else min(block.size_bytes, _SAMPLE_BYTES))
-    try:
-        if sample and (address := block.host_address()):
-            sample[:] = ctypes.string_at(address, len(sample))
-        elif sample:
-            block.read(0, memoryview(sample))
-    except Exception:  # The other ranks must still be met. The copy will raise it again.
-        sample[:] = b"unreadable on %d" % rank
+def _key(name: str, block: Block) -> int:
+    address = None if block.saved_region else block.host_address()
+    sample = ctypes.string_at(address, min(block.size_bytes, _SAMPLE_BYTES)) if address else b""
     described = name, block.saved_kind, block.saved_dtype, block.shape, block.saved_region
     return _number(repr(described).encode() + sample)
 
@@ -90,7 +84,7 @@ def _differing(names: list[str], blocks: list[Block], ranks: Ranks, digest_of: D
     for block in blocks:
         try:
             high, low = struct.unpack("qq", digest_of(block))
-        except Exception:
+        except Exception:  # The other ranks must still be met. The copy will raise it again.
             high = low = ranks.rank
         votes += [high, ~high, low, ~low]
     # The largest is the complement of the complements' largest only if all are the same.

@@ -6,51 +6,48 @@ import os
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from moorage.checkpoint.attempt import FLUSH_WAIT_S, Attempt
-from moorage.checkpoint.capture import FlusherLink, Save
+from moorage.checkpoint.background import Background
+from moorage.checkpoint.capture import fence
+from moorage.checkpoint.capture.link import FlusherLink
+from moorage.checkpoint.capture.run import Capture
+from moorage.checkpoint.capture.save import Save
 from moorage.checkpoint.commit import FENCED
 from moorage.checkpoint.folder import WORK, CheckpointId, Folder, attempt_path
 from moorage.checkpoint.launch import current_umask
-from moorage.checkpoint.layout import Layout
 from moorage.checkpoint.log import say
 from moorage.errors import CheckpointError
-from moorage.protocol.flusher import VERSION, Open
+from moorage.protocol.flusher import Begin, Open
 
 # How long closing waits for the flusher to delete old checkpoints and go.
 _TIDY_S = 10.0
 # How long a rank looks for what rank 0 has just made.
 _VISIBLE_S = 3.0
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
-# Time for our flusher to find out by itself that another rank's has failed.
-_HEAR_S = 1.0
 # More would not fit in a packet.
 _MOST_DAMAGED = 200
 
 
 class Writer:
-    def __init__(
-        self,
-        directory: str,
-        rank: int,
-        ranks: int,
-        keep: int,
-        pool_bytes: int | None,
-        on_durable: Callable[[Save], None],
-    ) -> None:
+    def __init__(self, directory: str, request: Open, on_durable: Callable[[Save], None]) -> None:
         self.directory = directory
-        self._rank, self._ranks, self._keep, self._pool_bytes = rank, ranks, keep, pool_bytes
-        self._on_durable = on_durable
+        self._request, self._on_durable = request, on_durable
         self._claimed: Attempt | None = None
-        self._link: FlusherLink | None = None
         self._sequence = 0
+        self._last: Save | None = None
+        self._capture: Capture | None = None
+        self.link: FlusherLink | None = None
+        self.local: Folder | None = None
         self.attempt = 0
         self.damaged: list[str] = []
-        self.last: Save | None = None
         try:
             _make_durably(directory)
             self.folder = Folder.at(directory)
         except OSError as error:
             raise CheckpointError(f"cannot use {directory}: {error.strerror}") from error
+        self._background = Background("capture")
 
     def claim(self, *, to_read: bool) -> int:
         """On one rank only. Returns the attempt that all are to write under.
@@ -83,61 +80,61 @@ class Writer:
 
     def connect(self) -> FlusherLink:
         """The flusher, which is a new one if the last has died."""
-        if not self._link or not self._link.is_open:
+        if not self.link or not self.link.is_open:
             if not self.folder.exists(attempt_path(self.attempt)):
                 raise CheckpointError(f"cannot write to {self.directory}: {FENCED}")
-            request = Open(
-                VERSION,
-                attempt=self.attempt,
-                rank=self._rank,
-                ranks=self._ranks,
-                keep=self._keep,
-                umask=current_umask(),
-                pool_bytes=self._pool_bytes,
-            )
-            self._link = FlusherLink(self.folder, request, self._on_durable)
-        return self._link
+            request = replace(self._request, attempt=self.attempt, umask=current_umask())
+            self.link = FlusherLink(self.folder, self.local, request, self._on_durable)
+        return self.link
 
-    def new_save(self, step: int) -> Save:
+    def new_save(self, step: int, began_at: float) -> Save:
         self._sequence += 1
-        return Save(step, CheckpointId(self.attempt, self._sequence), self.directory)
+        which = CheckpointId(self.attempt, self._sequence)
+        self._last = Save(step, which, self.directory, began_at)
+        return self._last
 
-    def capture(self, link: FlusherLink, save: Save, layout: Layout, text: bytes) -> None:
-        self.last = save
-        link.capture(save, layout, text, self.damaged[:_MOST_DAMAGED])
-        if not link.is_open:
-            save.raise_new_failure()
+    def capture(
+        self, link: FlusherLink, save: Save, capture: Capture, oldest: Save, *, optional: bool
+    ) -> None:
+        """`oldest` is the first save that any rank still waits for."""
+        begin = Begin(
+            save.which.sequence,
+            save.step,
+            save.began_at,
+            files=[],
+            damaged=self.damaged[:_MOST_DAMAGED],
+            settled_before=oldest.which.sequence,
+        )
+        self._capture = capture
+        if rest := capture.start(save, link, begin, optional=optional):
+            self._background.submit(rest)
 
-    def give_up_last(self) -> None:
-        """Once any rank has raised over the last save, no other waits for it or raises again."""
-        if self.last:
-            self.last.mark_reported()
-            if self._link and not self.last.settled.wait(_HEAR_S):
-                self._link.hang_up()
+    def fence(self) -> None:
+        if capture := self._capture:
+            capture.pass_fence()
+            fence.lower_for(capture)
 
-    def is_busy(self) -> bool:
-        """Whether the last save is still under way. Raises, once, if it has failed."""
-        if not self.last:
-            return False
-        busy = not self.last.settled.is_set()
-        self.last.raise_new_failure()
-        return busy
+    def finish_capture(self) -> None:
+        self._background.drain()
 
-    def close(self) -> None:
+    def close(self, *, for_good: bool) -> None:
         """Not collective. A save under way gets a bounded time, and goes on without us after."""
         if self.folder.fd < 0:
             return
         try:
-            if self.last and self.last.settled.wait(FLUSH_WAIT_S):
-                self.last.raise_new_failure()
-        except CheckpointError as error:
-            say(str(error))
+            if self._last:
+                self._last.settled.wait(FLUSH_WAIT_S)
         finally:
-            if self._link:
-                self._link.close(_TIDY_S)
+            if self._capture:
+                self._capture.give_up("the Checkpointer was closed during the capture")
+                fence.lower_for(self._capture)
+            fence.unwatch(self)
+            self._background.close(_TIDY_S)
+            if self.link:
+                self.link.close(_TIDY_S, for_good=for_good)
             if self._claimed:
                 self._claimed.release()
-            self._link = None
+            self.link = self._capture = None
             self.folder.close()
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import moorage
 from moorage import CheckpointError
-from moorage.checkpoint.layout import Part
+from moorage.checkpoint.capture import mover
 from moorage.errors import BadInputError
 from tests.checkpoint.jobs import checkpoints, flushers_of
 from tests.checkpoint.states import filled, restored_step, save
@@ -56,6 +56,10 @@ def test_directory_defaults_to_the_jobs(folder, monkeypatch):
         {"pool": "lots"},
         {"pool": 100},
         {"comm": "world"},
+        {"lazy": "maybe"},
+        {"mtbf": 0},
+        {"local": 7},
+        {"partner": True},
     ],
 )
 def test_bad_argument_is_refused_with_its_value(folder, options):
@@ -184,15 +188,15 @@ def test_one_checkpoint_is_not_taken_for_an_empty_folder(folder, call):
 @pytest.mark.parametrize("call", ["ckpt.save(2, {})", "ckpt.close()"])
 def test_signal_handler_that_interrupts_a_save_is_refused_and_does_not_hang(folder, start, call):
     source = f"""
-        from moorage.checkpoint.layout import Part
+        from moorage.checkpoint.capture import mover
         def handler(*_):
             try:
                 {call}
             except moorage.CheckpointError as error:
                 tell("refused", error)
         signal.signal(signal.SIGUSR1, handler)
-        copy = Part.copy
-        Part.copy = lambda *arguments: (signal.raise_signal(signal.SIGUSR1), copy(*arguments))
+        fill = mover.fill
+        mover.fill = lambda *arguments: (signal.raise_signal(signal.SIGUSR1), fill(*arguments))
         with moorage.Checkpointer(folder) as ckpt:
             ckpt.save(1, dict(a=1))
     """
@@ -206,7 +210,7 @@ def test_capture_cut_short_by_ctrl_c_does_not_cost_the_next_save(folder, monkeyp
 
     with moorage.Checkpointer(folder) as ckpt:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Part, "copy", interrupt)
+            patch.setattr(mover, "fill", interrupt)
             ckpt.save(1, filled(1))
         ckpt.save(2, filled(2))
     assert restored_step(folder) == 2

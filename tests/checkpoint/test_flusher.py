@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -96,7 +95,7 @@ def test_without_a_daemon_nothing_is_printed(folder, capfd):
 def test_library_that_is_only_on_pythonpath_finds_its_flusher(folder, tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
     code = "import moorage, sys\nwith moorage.Checkpointer(sys.argv[1]) as c: c.save(1, {'a': 1})"
-    path = os.pathsep.join([str(ROOT), sysconfig.get_path("purelib")])
+    path = os.pathsep.join([str(ROOT), str(Path(np.__file__).parents[1])])
     command = [tmp_path / "bare" / "bin" / "python", "-c", code, folder]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)
     assert moorage.load(folder) == {"a": 1}
@@ -146,7 +145,7 @@ def test_flusher_that_dies_idle_costs_no_save(folder):
     ("packet", "reason"),
     [
         (b'{"type":"open","version":99}', "speaks version 99"),
-        (b'{"type":"filled","pool_offset":0}', "must begin with"),
+        (b'{"type":"end"}', "must begin with"),
         (b"\xff garbage", "garbled"),
         (b" " * 20_000, "over 16384 bytes"),
     ],
@@ -171,12 +170,13 @@ def test_last_packets_of_a_client_that_died_with_some_unread_still_count(folder,
     with daemon.new_client() as client:
         packets.send(client, flusher.Open(flusher.VERSION), [fd])
         _, (pool,) = packets.receive(client, flusher.FROM_FLUSHER, max_fds=1)
-        packets.send(client, flusher.Begin(1, 1, 0.0, [], len(contents)))
+        packets.send(client, flusher.Begin(1, 1, 0.0, []))
         grant = flusher.FROM_FLUSHER.decode(client.recv(1000, socket.MSG_PEEK))
-        os.pwrite(pool, contents, grant.pool_offset)
+        os.pwrite(pool, contents, grant.offsets[0])
         daemon.flusher.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, daemon.flusher.pid, os.WSTOPPED)
-        packets.send(client, flusher.Filled(grant.pool_offset))
+        packets.send(client, flusher.Filled([flusher.Chunk(0, 0, len(contents), grant.offsets[0])]))
+        packets.send(client, flusher.End())
     os.close(fd)
     os.close(pool)
     daemon.flusher.send_signal(signal.SIGCONT)

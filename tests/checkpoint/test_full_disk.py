@@ -8,7 +8,7 @@ from tests.checkpoint.jobs import checkpoints, debris
 from tests.support import require
 
 
-def test_failed_flush_reaches_the_job_at_its_next_call_and_only_once(folder, start):
+def test_failed_flush_reaches_the_job_at_any_call_and_only_once(folder, start):
     job = start(
         """
         import resource
@@ -17,12 +17,15 @@ def test_failed_flush_reaches_the_job_at_its_next_call_and_only_once(folder, sta
             while True:
                 ckpt.tick(2, {})
                 time.sleep(0.01)
+        def save_again():
+            save.settled.wait()
+            ckpt.save(3, {})
         large = {"x": np.ones(300_000)}
         with moorage.Checkpointer(folder, keep=1) as ckpt:
             ckpt.save(1, {"a": 1})
-            for call in (tick_until_told, lambda: ckpt.save(3, {}), lambda: save.wait("durable")):
-                save = ckpt.save(2, large)
+            for call in (tick_until_told, save_again, lambda: save.wait("durable")):
                 try:
+                    save = ckpt.save(2, large)
                     call()
                 except moorage.CheckpointError as error:
                     tell("failed", error)

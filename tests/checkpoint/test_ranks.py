@@ -111,18 +111,18 @@ def test_checkpoint_exists_only_if_every_rank_captured_it(folder, start, new_dae
     sockets = ",".join(new_daemon().path for _ in range(2))
     job = start(
         """
-        from moorage.checkpoint.capture import FlusherLink
+        from moorage.checkpoint.capture.run import Capture
         ckpt = moorage.Checkpointer(folder, comm=comm, keep=1)
         ckpt.save(1, {"step": 1}).wait("durable")
-        capture = FlusherLink.capture
-        def capture_and_die(*arguments):
+        finish = Capture._finish
+        def finish_and_die(capture):
             while not os.path.exists(f"{folder}/.moorage/attempt-000001/000002/records/0.json"):
                 time.sleep(0.01)
             if "after" in sys.argv[2]:
-                capture(*arguments)
+                finish(capture)
             os.kill(os.getpid(), signal.SIGKILL)
         if rank == 1:
-            FlusherLink.capture = capture_and_die
+            Capture._finish = finish_and_die
         ckpt.save(2, {"step": 2})
         """,
         folder,
@@ -156,13 +156,13 @@ def test_failure_on_one_rank_raises_on_all(folder, start):
             own.save(1, {"rank": rank})
         if rank == 1:
             resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-        large = {"x": np.ones(300_000)}
+        large = {"x": np.full(300_000, rank)}
         with moorage.Checkpointer(folder, comm=comm, keep=1) as ckpt:
             expect("unsupported", lambda: ckpt.save(1, {"x": object() if rank else 0}))
             ckpt.save(2, {"x": np.ones(2)})
             expect("misfit", lambda: ckpt.restore({"x": np.ones(2 + rank)}))
             expect("waited", lambda: ckpt.save(3, large).wait("durable"))
-            ckpt.save(4, large)
+            ckpt.save(4, large).settled.wait()
             expect("next", lambda: ckpt.save(5, {}))
             ckpt.save(6, {"x": rank})
         def at_different_steps():
@@ -248,8 +248,6 @@ def test_rank_that_raises_does_not_cost_the_save_still_being_written(folder, sta
     slow = new_daemon(trap=("stop", "fsync:"))
     job = start(
         """
-        from moorage.checkpoint import writer
-        writer._HEAR_S = 0
         try:
             with moorage.Checkpointer(folder, comm=comm) as ckpt:
                 save = ckpt.save(1, {"rank": rank})
