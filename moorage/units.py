@@ -50,6 +50,12 @@ def format_time(seconds: float) -> str:
     return f"{round(seconds / 3600, 1):g} h"
 
 
+def format_size(size_bytes: int) -> str:
+    """`512 B` or `1.5 GiB`."""
+    power = min((size_bytes.bit_length() - 1) // 10, 4)
+    return f"{size_bytes / 1024**power:.1f} {' KMGT'[power]}iB" if power > 0 else f"{size_bytes} B"
+
+
 def format_clock(moment: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(moment))
 

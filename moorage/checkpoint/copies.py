@@ -52,8 +52,12 @@ class FolderCopy:
     def open_early(self, files: Iterable[manifest.File]) -> None:
         """As many as may stay open. A fault is left for `read` to find."""
         for file in islice(files, _MOST_OPEN):
-            with contextlib.suppress(OSError, DamagedError), self._opened(file):
-                pass
+            with contextlib.suppress(OSError, DamagedError):
+                self.check_size(file)
+
+    def check_size(self, file: manifest.File) -> None:
+        with self._opened(file):
+            pass
 
     def read(self, file: manifest.File, start: int, room: memoryview) -> None:
         with self._opened(file) as fd:

@@ -40,6 +40,12 @@ class CheckpointId(NamedTuple):
     attempt: int
     sequence: int
 
+    @classmethod
+    def named(cls, name: str) -> Self | None:
+        match = _CHECKPOINT.fullmatch(name)
+        which = cls(int(match[1]), int(match[2])) if match else None
+        return which if which and which.name == name else None
+
     @property
     def name(self) -> str:
         return f"checkpoint-{self.attempt:06d}-{self.sequence:06d}"
@@ -69,9 +75,7 @@ class Folder:
 
     def checkpoints(self) -> list[CheckpointId]:
         """The committed ones, newest first."""
-        matches = filter(None, map(_CHECKPOINT.fullmatch, self.names(".")))
-        found = {match[0]: CheckpointId(int(match[1]), int(match[2])) for match in matches}
-        return sorted((which for name, which in found.items() if which.name == name), reverse=True)
+        return sorted(filter(None, map(CheckpointId.named, self.names("."))), reverse=True)
 
     def attempts(self) -> list[int]:
         return sorted(int(m[1]) for m in map(_ATTEMPT.fullmatch, self.names(WORK)) if m)

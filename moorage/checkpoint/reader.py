@@ -17,8 +17,8 @@ from moorage.errors import CheckpointError
 
 Result = TypeVar("Result")
 
-# Nothing is held between passes here, so this is only for chunks in flight.
-_BUDGET_BYTES = 64 << 20
+# Nothing is held between passes here, so this is only for chunks in flight, or soon needed again.
+READING_BYTES = 256 << 20
 
 
 def none_is_whole(directory: str, faults: dict[str, str]) -> CheckpointError:
@@ -57,11 +57,14 @@ def _states(source: Source) -> dict[Any, Any]:
 def opened(folder: Folder, which: CheckpointId, found: Manifest) -> Iterator[Source]:
     with contextlib.closing(FolderCopy(folder, which, SHARED)) as copy:
         copy.open_early(file for shard in found.shards for file in shard.files)
-        yield Source(which, found, [copy], _BUDGET_BYTES)
+        yield Source(which, found, [copy], READING_BYTES)
 
 
 def with_newest(
-    directory: str | os.PathLike[str], step: int | None, use: Callable[[Source], Result]
+    directory: str | os.PathLike[str],
+    step: int | None,
+    use: Callable[[Source], Result],
+    only: CheckpointId | None = None,
 ) -> Result:
     """What `use` makes of the newest checkpoint in which it meets no damage."""
     directory = folder_path(directory)
@@ -70,7 +73,7 @@ def with_newest(
             while True:
                 listed = folder.checkpoints()
                 try:
-                    return _first_whole(folder, directory, listed, step, use)
+                    return _first_whole(folder, directory, [only] if only else listed, step, use)
                 except _NoneFoundError as error:
                     # A running job may have replaced them while they were being read.
                     if folder.checkpoints() == listed:

@@ -9,7 +9,7 @@ from moorage.checkpoint.providers.values import MAPPINGS
 from moorage.checkpoint.rebuild import holds
 from moorage.checkpoint.source import Source
 
-# The provider of a node that was not the same on all ranks. Its "first" is the lowest rank's.
+# The provider of a node that was not the same on all ranks. Its "first" is its lowest "rank"'s.
 DIFFERS = "(differs)"
 GENERATORS = frozenset(provider.name for provider in RANDOM_GENERATORS)
 
@@ -91,7 +91,7 @@ class _Merger:
         node, ranks = variants[0]
         if isinstance(node, dict) and "array" in node:
             node = node | {"rank": ranks[0]}
-        return {"provider": DIFFERS, "first": node}
+        return {"provider": DIFFERS, "first": node, "rank": ranks[0]}
 
     def _array(self, variants: list[_Variant]) -> Any:
         source, (node, ranks) = self._source, variants[0]

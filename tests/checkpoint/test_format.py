@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 import moorage
 from moorage import CheckpointError
+from tests.checkpoint.damage import DAMAGE, make_newer
 from tests.checkpoint.jobs import checkpoints, flip_byte
 from tests.checkpoint.states import bits, filled, restore, restored_step, save
 
@@ -69,21 +70,6 @@ def test_a_change_to_any_byte_is_noticed(folder):
             with pytest.raises(CheckpointError, match="is usable"):
                 moorage.load(folder)
             flip_byte(path, offset)
-
-
-def make_newer(checkpoint):
-    path = checkpoint / "manifest.json"
-    path.write_text(json.dumps({"format": "moorage-checkpoint", "version": 2, "step": "other"}))
-
-
-DAMAGE = {
-    "fails its checksum": lambda path: flip_byte(path / "rank-00000.safetensors", -1),
-    "has 5000 bytes": lambda path: os.truncate(path / "rank-00000.safetensors", 5000),
-    "rank-00000.safetensors: No such": lambda path: (path / "rank-00000.safetensors").unlink(),
-    "manifest.json: No such": lambda path: (path / "manifest.json").unlink(),
-    "manifest is unreadable": lambda path: os.truncate(path / "manifest.json", 0),
-    "format version 2, and this Moorage reads up to 1": make_newer,
-}
 
 
 def save_steps(folder, *steps, **options):

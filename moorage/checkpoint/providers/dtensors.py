@@ -16,7 +16,6 @@ def dtensor_block(tensor: DTensor) -> Block:
     local: Any = tensor._local_tensor
     # The result of a collective that may still be under way.
     block = TensorBlock(local.wait() if hasattr(local, "wait") else local)
-    block.written_through = tensor
     shape, block.saved_region = locate(
         tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements)
     )

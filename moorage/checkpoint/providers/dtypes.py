@@ -20,6 +20,7 @@ _TORCH = {
     "I32": "int32", "U64": "uint64", "I64": "int64", "F16": "float16", "BF16": "bfloat16",
     "F32": "float32", "F64": "float64", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2",
 }  # fmt: skip
+_COMPLEX = {"numpy:'<c8'": "complex64", "numpy:'<c16'": "complex128"}
 _FROM_NUMPY = {code: name for name, code in _NUMPY.items()}
 _FROM_TORCH = {f"torch.{code}": name for name, code in _TORCH.items()}
 SAFETENSORS = frozenset(_TORCH)
@@ -39,8 +40,8 @@ def describe(dtype: Any) -> tuple[str, str, int]:
 
 @functools.cache
 def item_bytes(spelled: str) -> int:
-    """Needs torch only for a dtype that safetensors lacks."""
-    if spelled in SAFETENSORS:
+    """Needs torch only for a rare dtype."""
+    if spelled in SAFETENSORS or spelled.startswith("torch.complex"):
         bits = re.search(r"\d+", spelled)
         return int(bits[0]) // 8 if bits else 1
     if spelled.startswith("numpy:"):
@@ -71,6 +72,13 @@ def read_numpy(spelled: str) -> np.dtype[Any]:
 @functools.cache
 def spell_torch(dtype: Any) -> str:
     return _FROM_TORCH.get(str(dtype), str(dtype))
+
+
+def name_in_torch(spelled: str) -> str | None:
+    """Without importing torch. None for a NumPy dtype that torch lacks."""
+    if spelled.startswith("torch."):
+        return spelled.removeprefix("torch.")
+    return _TORCH.get(spelled) or _COMPLEX.get(spelled)
 
 
 def read_torch(spelled: str) -> Any:

@@ -44,8 +44,6 @@ class TensorBlock(Block):
             raise UnsupportedError("sparse, quantized and nested tensors are not supported")
         # Detached, it keeps today's storage even if the parameter is given another.
         self.tensor = tensor.detach() if tensor.requires_grad else tensor
-        # The tensor whose `_version` counts the job's writes.
-        self.written_through = self.tensor
         self.shape, self.size_bytes = tuple(tensor.shape), tensor.nbytes
         self.saved_dtype = dtypes.spell_torch(tensor.dtype)
 
