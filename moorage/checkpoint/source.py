@@ -8,6 +8,7 @@ from moorage.checkpoint.chunks import Chunks
 from moorage.checkpoint.copies import Copy
 from moorage.checkpoint.folder import CheckpointId
 from moorage.checkpoint.manifest import Manifest
+from moorage.checkpoint.providers.dtypes import UnsupportedError
 from moorage.checkpoint.transfer import Transfer
 
 
@@ -25,11 +26,16 @@ class Source:
         return self.catalog.find(node.get("rank", rank), node["array"])
 
     def are_equal(self, one: Saved, other: Saved) -> bool:
-        if one.is_sharded or other.is_sharded:
-            same_name = one.name == other.name or one.stored == other.stored
-            return same_name and one.is_sharded == other.is_sharded and one.whole == other.whole
+        """Sharded arrays of two names are read: FSDP's, one for each tensor rank, are equal."""
+        if (one.is_sharded, one.whole) != (other.is_sharded, other.whole):
+            return False
+        if one.is_sharded and one.name == other.name:
+            return True
         if one.stored == other.stored and one.piece.placement == other.piece.placement != "rank":
             return True
-        return (one.piece.dtype, one.whole) == (other.piece.dtype, other.whole) and (
-            self.transfer.are_equal(*(self.catalog.cover(s, s.whole) for s in (one, other)))
-        )
+        try:
+            return one.piece.dtype == other.piece.dtype and self.transfer.are_equal(
+                *(self.catalog.cover(saved, saved.whole) for saved in (one, other))
+            )
+        except UnsupportedError:  # The ranks saved only part of one.
+            return False

@@ -45,6 +45,14 @@ os.execvp(sys.argv[1], sys.argv[1:])
 """
 
 
+def torchrun(ranks):
+    """A `wrapper` for a Job."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
+    meeting = ["--master-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    private = [sys.executable, "-c", _PRIVATE_NETWORK]
+    return ["env", "GLOO_SOCKET_IFNAME=lo", *private, *launcher, *meeting]
+
+
 class Job:
     """Its source may use `folder` (the first argument), `tell`, and with ranks `comm`, `rank`."""
 
@@ -88,8 +96,8 @@ class Job:
 
         return wait_for(has_told, f"the job to say {word}")
 
-    def finish(self, status=0):
-        assert self.process.wait(60) == status, self.errors
+    def finish(self, status=0, timeout_s=60):
+        assert self.process.wait(timeout_s) == status, self.errors
         return self
 
     def end(self):

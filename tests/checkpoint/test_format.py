@@ -35,6 +35,30 @@ def test_checkpoint_in_format_version_1_still_loads():
     assert bits(moorage.load(SAMPLE, step=7)) == bits(sample_state())
 
 
+def ranks_sample_state(rank):
+    """What each of two ranks saved in the other sample."""
+    grid = np.arange(15, dtype="i2").reshape(3, 5)
+    columns = grid[:, 3:] if rank else grid[:, :3]
+    return {
+        "grid": moorage.Shard(columns, grid.shape, (0, 3 * rank)),
+        "table": (table := np.arange(4.0)),
+        "alias": table,
+        "other": np.arange(8, dtype="f4"),
+        "own": np.array([rank]),
+    }
+
+
+def test_checkpoint_of_two_ranks_in_format_version_1_still_loads_and_resizes(folder):
+    shutil.copytree(SAMPLE.with_name("format-1-ranks"), folder)
+    grid = np.arange(15, dtype="i2").reshape(3, 5)
+    expected = {rank: ranks_sample_state(rank) | {"grid": grid} for rank in range(2)}
+    assert bits(moorage.load(folder)) == bits(expected)
+    state = {"grid": moorage.Shard(row := np.zeros((1, 5), "i2"), (3, 5), (1, 0))}
+    assert restore(folder, state) == 3
+    assert (row.tolist(), state["other"].tolist()) == ([[5, 6, 7, 8, 9]], [*range(8)])
+    assert "own" not in state
+
+
 def test_checkpoint_is_readable_and_checkable_without_moorage(folder):
     save(folder, 7, sample_state() | {"long": np.arange(5000.0)}, pool="64K")
     (checkpoint,) = checkpoints(folder)

@@ -32,12 +32,25 @@ def locate(whole: tuple[int, ...], mesh: Any, placements: Any) -> tuple[tuple[in
         raise UnsupportedError("a DTensor with a Partial placement has no value yet; reduce it")
     if mesh.get_coordinate() is None:
         raise UnsupportedError("this rank is not in the DTensor's mesh; leave it out of the state")
+    if not _gives_a_box(mesh, placements):
+        raise UnsupportedError("this rank's piece of the DTensor is interleaved; redistribute it")
     shape, offsets = compute_local_shape_and_global_offset(whole, mesh, placements)
     if 0 in shape:
         offsets = (0,) * len(whole)
     first_rank = int(mesh.mesh.min())
     scope = f"@{first_rank}" * bool(first_rank)
     return tuple(shape), Region(whole, tuple(offsets), scope, _spell(placements))
+
+
+def _gives_a_box(mesh: Any, placements: Any) -> bool:
+    """FSDP over tensor parallelism strides its shards by just the splits that follow them."""
+    for axis, placement in enumerate(placements):
+        if (factor := getattr(placement, "split_factor", 1)) > 1:
+            later = range(axis + 1, len(placements))
+            splits = (mesh.size(n) for n in later if placements[n].is_shard(placement.dim))
+            if factor != math.prod(splits):
+                return False
+    return True
 
 
 def _spell(placements: Any) -> tuple[str, ...]:
