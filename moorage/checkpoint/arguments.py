@@ -66,11 +66,13 @@ def checked_lazy(lazy: Any) -> Mode:
     return "audit" if lazy == "audit" else "lazy" if lazy else "eager"
 
 
-def checked_local(local: Any, partner: Any) -> str | None:
+def checked_local(local: Any, partner: Any, *, is_threaded: bool) -> str | None:
     if partner not in (True, False):
         raise BadInputError(f"partner={partner!r}: write True or False")
     if local is None and partner:
         raise BadInputError("partner=True needs a node-local folder for its copies; pass local=")
+    if partner and not is_threaded:
+        raise BadInputError("partner=True needs MPI_THREAD_MULTIPLE, which is mpi4py's default")
     if local is not None and not (isinstance(local, str | os.PathLike) and os.fspath(local)):
         raise BadInputError(f"local={local!r}: not a folder's path")
     return None if local is None else os.path.abspath(os.path.expanduser(local))

@@ -16,9 +16,12 @@ from moorage.checkpoint.answer import wait_to_be_stopped
 from moorage.checkpoint.capture import fence
 from moorage.checkpoint.capture.run import Capture, Setting
 from moorage.checkpoint.capture.save import Save
+from moorage.checkpoint.folder import CheckpointId
 from moorage.checkpoint.launch import default_pool_bytes
 from moorage.checkpoint.layout import split_aliases
 from moorage.checkpoint.ledger import Ledger
+from moorage.checkpoint.levels.ladder import Ladder
+from moorage.checkpoint.levels.rescue import Rescue
 from moorage.checkpoint.log import say
 from moorage.checkpoint.notices import NoticeLine
 from moorage.checkpoint.ranks import ranks_for
@@ -64,7 +67,7 @@ class Checkpointer:
         ranks = ranks_for(comm)
         self._agreement = agreement = Agreement(ranks)
         with contextlib.ExitStack() as on_failure:
-            with agreement.meeting(Call.OPEN):
+            with agreement.meeting(Call.OPEN) as ballot:
                 self._schedule = Schedule(
                     arguments.checked_every(every), arguments.checked_mtbf(mtbf)
                 )
@@ -76,6 +79,8 @@ class Checkpointer:
                     pool_bytes=arguments.checked_pool(pool),
                 )
                 mode = arguments.checked_lazy(lazy)
+                local = arguments.checked_local(local, partner, is_threaded=ranks.is_threaded)
+                ballot.votes = [local is not None, partner]
                 path = arguments.checked_directory(directory)
                 self._line = NoticeLine(os.environ.get(SOCKET_VARIABLE))
                 on_failure.callback(self._line.close, finished=False)
@@ -84,8 +89,12 @@ class Checkpointer:
                 self._writer = Writer(path, request, on_durable)
                 on_failure.callback(self._writer.close, for_good=True)
             self._setting = Setting(mode, ranks.twin(), request.pool_bytes or default_pool_bytes())
+            any_local, any_partner = map(bool, ballot.votes)
+            self._writer.ladder = Ladder(
+                ranks.twin() if any_local else None, local, partner=any_partner
+            )
             on_failure.pop_all()
-        ranks.before_shutdown(self._writer.finish_capture)
+        ranks.before_shutdown(self._writer.finish_talking)
         self._pid = os.getpid()
         self._finalizer = weakref.finalize(
             self, _let_go, self._pid, self._writer, self._ledger, self._line
@@ -94,6 +103,7 @@ class Checkpointer:
         self._is_moving_state = False
         self._has_ticked = False
         self._answered_id = -1
+        self._restored_from: dict[str, int] = {}
         self._watch_optimizers()
 
     @property
@@ -106,6 +116,11 @@ class Checkpointer:
         """The seconds between periodic saves, as they are now."""
         return self._schedule.every_s(self._ledger.save_s)
 
+    @property
+    def restored_from(self) -> dict[str, int]:
+        """The bytes that this rank's last `restore` read from each level."""
+        return dict(self._restored_from)
+
     def restore(self, state: Any) -> int:
         """Fill `state` in place from the newest whole checkpoint. Returns its step, or 0."""
         self._restored = True
@@ -116,14 +131,15 @@ class Checkpointer:
         self._ledger.wait(Call.RESTORE)
         writer = self._writer
         with self._moving_state():
-            step, writer.damaged, _ = restore_newest(
+            rescue = self._rescue_local_saves()
+            step, writer.damaged, self._restored_from = restore_newest(
                 writer.folder,
                 writer.directory,
                 self._agreement,
                 state,
-                budget_bytes=1 << 30,
-                nearer=lambda _: [],
-                mend=lambda _: False,
+                budget_bytes=self._setting.pool_bytes,
+                nearer=functools.partial(writer.ladder.nearer, writer.link),
+                mend=rescue.mend if rescue else lambda _: False,
             )
         self._schedule.saved_at = self._schedule.ticked_at = time.monotonic()
         return step
@@ -211,6 +227,18 @@ class Checkpointer:
             ledger.review(Call.SAVE)
         return save
 
+    def _rescue_local_saves(self) -> Rescue | None:
+        writer, ladder = self._writer, self._writer.ladder
+        if not ladder.ranks or not writer.attempt:
+            return None
+        ladder.finish_sending()
+        with self._agreement.meeting(Call.RESTORE) as ballot:
+            listed = writer.folder.checkpoints() if self._agreement.rank == 0 else []
+            ballot.votes = list(listed[0]) if listed else [0, 0]
+        rescue = Rescue(ladder.ranks, ladder.local, writer.folder, writer.attempt)
+        rescue.commit_newest(CheckpointId(*ballot.votes))
+        return rescue
+
     def _prepare_for(self, step: int, state: Any) -> None:
         """Or a preemption would be the first to find a cold pool, or an unsavable state."""
         with self._agreement.meeting(Call.TICK, step):
@@ -234,6 +262,7 @@ class Checkpointer:
             self._ledger.wait(Call.CLOSE)
             with self._agreement.meeting(Call.CLOSE):
                 self._writer.fence()
+                self._writer.ladder.finish_sending()
                 # No rank goes on to open the folder again before all have let go of it.
                 self._writer.close(for_good=True)
             durable = True
@@ -242,6 +271,8 @@ class Checkpointer:
             self._line.close(finished=finished and durable)
             if not self._agreement.is_broken:
                 self._setting.ranks.close()
+                if ranks := self._writer.ladder.ranks:
+                    ranks.close()
             self._agreement.close()
 
     def _start(self, call: Call) -> None:
@@ -260,6 +291,10 @@ class Checkpointer:
         (self._writer.attempt,) = ballot.votes
         if not self._writer.attempt:
             return
+        if self._writer.ladder.ranks:
+            with self._agreement.meeting(call):
+                identity = self._writer.identity() if claims else ""
+            self._writer.ladder.open(self._agreement.hear(self._agreement.size, identity))
         with self._agreement.meeting(call):
             self._writer.check_shared()
             if claims and not self._restored and self._writer.folder.checkpoints():

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import xxhash
 
-from moorage.checkpoint.copies import Copy, WrongSizeError
+from moorage.checkpoint.copies import MEMORY, Copy, WrongSizeError
 from moorage.checkpoint.log import say
 from moorage.checkpoint.manifest import DamagedError, File
 from moorage.checkpoint.providers.contract import Bytes
@@ -62,7 +62,8 @@ class Chunks:
                     return room
                 fault = f"{file.name} fails its checksum in bytes {start} to {start + room.size}"
                 is_damaged = True
-            if is_damaged and copy is not self._copies[-1]:
+            # A slot of the pool may simply have been used again.
+            if is_damaged and copy is not self._copies[-1] and copy.level != MEMORY:
                 self._mention(copy, fault)
         raise DamagedError(fault)
 

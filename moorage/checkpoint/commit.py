@@ -31,18 +31,21 @@ def has_record(folder: Folder, which: CheckpointId, rank: int) -> bool:
     return folder.exists(f"{which.draft}/{RECORDS}/{rank}.json")
 
 
+def join_records(folder: Folder, draft: str, ranks: int) -> Manifest:
+    parts = [manifest.decode(folder.read(f"{draft}/{RECORDS}/{n}.json")) for n in range(ranks)]
+    return msgspec.structs.replace(parts[0], shards=[part.shards[0] for part in parts])
+
+
 def try_commit(
     folder: Folder, which: CheckpointId, ranks: int, committer: str, draft: str | None = None
 ) -> bool:
     """Commit if all the records are there. True for the one caller whose rename did it."""
     draft = draft or which.draft
     records = f"{draft}/{RECORDS}"
-    wanted = [f"{rank}.json" for rank in range(ranks)]
-    if not set(wanted) <= set(folder.names(records)):
+    if not {f"{rank}.json" for rank in range(ranks)} <= set(folder.names(records)):
         return False
     try:
-        parts = [manifest.decode(folder.read(f"{records}/{name}")) for name in wanted]
-        whole = msgspec.structs.replace(parts[0], shards=[part.shards[0] for part in parts])
+        whole = join_records(folder, draft, ranks)
         partial = f"{records}/manifest-{committer}.partial"
         folder.write(partial, manifest.encode(whole), sync=True)
         folder.rename(partial, f"{draft}/{MANIFEST}")

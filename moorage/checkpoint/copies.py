@@ -15,7 +15,8 @@ from moorage.checkpoint import manifest
 from moorage.checkpoint.folder import CheckpointId, Folder
 from moorage.checkpoint.manifest import DamagedError
 
-SHARED = "shared"
+# The levels, nearest first.
+MEMORY, LOCAL, PARTNER, SHARED = "memory", "local", "partner", "shared"
 
 # A checkpoint may have thousands of files, and the job as few as 256 descriptors.
 _MOST_OPEN = 32

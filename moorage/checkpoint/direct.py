@@ -67,9 +67,6 @@ class DirectFile:
                 raise OSError(errno.EIO, f"the file ends at byte {start + done}")
             done += count
 
-    def sync_so_far(self) -> None:
-        os.fdatasync(self._fd)
-
     def finish(self) -> None:
         if self._pads:
             os.ftruncate(self._fd, self._size_bytes)

@@ -17,6 +17,8 @@ from moorage.checkpoint.capture.save import Save
 from moorage.checkpoint.commit import FENCED
 from moorage.checkpoint.folder import WORK, CheckpointId, Folder, attempt_path
 from moorage.checkpoint.launch import current_umask
+from moorage.checkpoint.levels.ladder import Ladder
+from moorage.checkpoint.levels.local import identity_of
 from moorage.checkpoint.log import say
 from moorage.errors import CheckpointError
 from moorage.protocol.flusher import Begin, Open
@@ -39,7 +41,7 @@ class Writer:
         self._last: Save | None = None
         self._capture: Capture | None = None
         self.link: FlusherLink | None = None
-        self.local: Folder | None = None
+        self.ladder = Ladder(None, None, partner=False)
         self.attempt = 0
         self.damaged: list[str] = []
         try:
@@ -63,6 +65,14 @@ class Writer:
             raise CheckpointError(f"cannot write to {self.directory}: {error}") from error
         return self._claimed.number
 
+    def identity(self) -> str:
+        """What names this folder's copies on the nodes' disks."""
+        try:
+            return identity_of(self.folder, self.directory)
+        except OSError as error:
+            say(f"cannot write to {self.directory}: {error.strerror}; no local copy is made")
+            return ""
+
     def check_shared(self) -> None:
         """Raise unless this rank sees the attempt that rank 0 claimed."""
         give_up = time.monotonic() + _VISIBLE_S
@@ -84,7 +94,8 @@ class Writer:
             if not self.folder.exists(attempt_path(self.attempt)):
                 raise CheckpointError(f"cannot write to {self.directory}: {FENCED}")
             request = replace(self._request, attempt=self.attempt, umask=current_umask())
-            self.link = FlusherLink(self.folder, self.local, request, self._on_durable)
+            local = self.ladder.local.folder if self.ladder.local else None
+            self.link = FlusherLink(self.folder, local, request, self._on_durable)
         return self.link
 
     def new_save(self, step: int, began_at: float) -> Save:
@@ -106,6 +117,7 @@ class Writer:
             settled_before=oldest.which.sequence,
         )
         self._capture = capture
+        self.ladder.send_to_partner(save)
         if rest := capture.start(save, link, begin, optional=optional):
             self._background.submit(rest)
 
@@ -114,8 +126,10 @@ class Writer:
             capture.pass_fence()
             fence.lower_for(capture)
 
-    def finish_capture(self) -> None:
+    def finish_talking(self) -> None:
+        """Wait for the threads that use the job's MPI."""
         self._background.drain()
+        self.ladder.finish_sending(FLUSH_WAIT_S)
 
     def close(self, *, for_good: bool) -> None:
         """Not collective. A save under way gets a bounded time, and goes on without us after."""
@@ -132,6 +146,7 @@ class Writer:
             self._background.close(_TIDY_S)
             if self.link:
                 self.link.close(_TIDY_S, for_good=for_good)
+            self.ladder.close(_TIDY_S)
             if self._claimed:
                 self._claimed.release()
             self.link = self._capture = None

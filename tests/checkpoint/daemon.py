@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -101,6 +102,9 @@ class StandInDaemon:
                 sock.shutdown(socket.SHUT_RDWR)
         if self._control:
             self._control.close()
+
+    def end_stall(self):
+        self.flusher.send_signal(signal.SIGWINCH)
 
     def end_flusher(self):
         if self.flusher:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import psutil
 
@@ -117,6 +118,14 @@ def flushers_of(pid=None):
             if "moorage.checkpoint.flusher" in child.cmdline():
                 found.append(child)
     return found
+
+
+def pool_bytes(pid):
+    """The memory that a flusher's pool really holds."""
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        if link.exists() and "moorage-pool" in os.readlink(link):
+            return link.stat().st_blocks * 512
+    raise AssertionError("the flusher has no pool")
 
 
 def has_ended(process):

@@ -1,10 +1,12 @@
 """The public surface: arguments, periodic saves, and what a long run holds on to."""
 
+import contextlib
 import os
 import stat
 import subprocess
 import sys
 import threading
+import tracemalloc
 
 import numpy as np
 import psutil
@@ -14,7 +16,7 @@ import moorage
 from moorage import CheckpointError
 from moorage.checkpoint.capture import mover
 from moorage.errors import BadInputError
-from tests.checkpoint.jobs import checkpoints, flushers_of
+from tests.checkpoint.jobs import checkpoints, flushers_of, pool_bytes
 from tests.checkpoint.states import filled, restored_step, save
 from tests.support import wait_for
 
@@ -145,15 +147,22 @@ def test_many_saves_hold_no_more_than_a_few_and_closing_leaves_nothing(folder):
     def held():
         return np.array([(each.num_fds(), each.num_threads()) for each in (this, flusher)])
 
-    this = psutil.Process()
+    def save_often(times):
+        for step in range(times):
+            # A new MiB each time, so that a save which kept its state would show.
+            saves.append(ckpt.save(step, filled(step, 1 << 17)))
+        saves[-1].wait("durable")
+        return np.array([pool_bytes(flusher.pid), flusher.memory_info().rss, traced()[0]])
+
+    this, saves, traced = psutil.Process(), [], tracemalloc.get_traced_memory
     fds, threads, children = this.num_fds(), threading.active_count(), this.children()
-    with moorage.Checkpointer(folder) as ckpt:
-        ckpt.save(0, filled(0)).wait("durable")
+    with moorage.Checkpointer(folder) as ckpt, contextlib.ExitStack() as stack:
+        tracemalloc.start()
+        stack.callback(tracemalloc.stop)
+        ckpt.restore({})
         (flusher,) = flushers_of()
-        early = held()
-        for step in range(40):
-            last = ckpt.save(step, filled(step))
-        last.wait("durable")
+        early_bytes, early = save_often(10), held()
+        assert (save_often(200) - early_bytes < 8 << 20).all()
         wait_for(lambda: (held() <= early).all(), "nothing to grow")
     assert set(this.children()) <= set(children)
     wait_for(lambda: this.num_fds() <= fds and threading.active_count() <= threads, "all to close")

@@ -17,17 +17,9 @@ from moorage import CheckpointError
 from moorage.checkpoint import launch
 from moorage.checkpoint.flusher import JOB_SIGNALS
 from moorage.protocol import flusher, packets
-from tests.checkpoint.jobs import debris, flushers_of, has_ended
+from tests.checkpoint.jobs import debris, flushers_of, has_ended, pool_bytes
 from tests.checkpoint.states import bits, filled, restored_step, save
 from tests.support import ROOT, wait_for
-
-
-def pool_bytes(pid):
-    """The memory that a flusher's pool really holds."""
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        if link.exists() and "moorage-pool" in os.readlink(link):
-            return link.stat().st_blocks * 512
-    raise AssertionError("the flusher has no pool")
 
 
 def test_state_far_larger_than_the_pool_streams_through_it(folder):
@@ -38,10 +30,16 @@ def test_state_far_larger_than_the_pool_streams_through_it(folder):
     assert bits(moorage.load(folder)) == bits(state)
 
 
-def test_six_thousand_arrays_save(folder):
-    state = {f"layer.{index}.weight": np.full(3, index) for index in range(6000)}
-    save(folder, 1, state)
-    assert bits(moorage.load(folder)) == bits(state)
+def test_six_thousand_arrays_save_and_restore_with_256_descriptors(folder, start):
+    source = """
+        state = {f"layer.{index}.weight": np.full(3, index) for index in range(6000)}
+        fresh = {name: np.zeros(3, int) for name in state}
+        with moorage.Checkpointer(folder) as ckpt:
+            ckpt.save(1, state)
+        with moorage.Checkpointer(folder) as ckpt:
+            tell(ckpt.restore(fresh), all((fresh[name] == state[name]).all() for name in state))
+    """
+    assert start(source, folder, wrapper=["prlimit", "--nofile=256"]).finish().lines == ["1 True"]
 
 
 def test_clients_share_one_bounded_pool_that_is_given_back(tmp_path, new_daemon, monkeypatch):

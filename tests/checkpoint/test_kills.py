@@ -23,15 +23,30 @@ SAVE_AND_DIE = """
 """
 
 
-def test_job_killed_at_each_packet_of_its_capture(folder, start):
+NUMPY = """
+        def new_state(value):
+            return {"x": np.full(9000, float(value))}
+"""
+LAZY = """
+        import torch
+        def new_state(value):
+            weights = torch.full([9000], float(value), dtype=torch.float64, requires_grad=True)
+            model = torch.nn.ParameterList([torch.nn.Parameter(weights)])
+            return {"x": model[0].data, "model": model, "sgd": torch.optim.SGD(model.parameters())}
+"""
+
+
+@pytest.mark.parametrize("kind", [NUMPY, LAZY], ids=["eager", "lazy"])
+def test_job_killed_at_each_packet_of_its_capture(folder, start, kind):
     # Each child dies before one more of its sends; the last gets through them all.
     job = start(
-        """
+        kind
+        + """
         from moorage.protocol import packets
         def save_and_die(sends):
             ckpt = moorage.Checkpointer(folder, keep=1, pool="64K")
-            state = {"x": np.zeros(9000)}
-            tell("resumed", ckpt.restore(state), *set(state["x"]))
+            state = new_state(0)
+            tell("resumed", ckpt.restore(state), *set(state["x"].tolist()))
             send = packets.send
             def counted(*arguments):
                 nonlocal sends
@@ -39,11 +54,11 @@ def test_job_killed_at_each_packet_of_its_capture(folder, start):
                     os.kill(os.getpid(), signal.SIGKILL)
                 send(*arguments)
             packets.send = counted
-            ckpt.save(2, {"x": np.full(9000, 2.0)})
+            ckpt.save(2, new_state(2)).wait("captured")
             tell("captured")
             os.kill(os.getpid(), signal.SIGTERM)
         with moorage.Checkpointer(folder) as first:
-            first.save(1, {"x": np.ones(9000)})
+            first.save(1, new_state(1))
         for sends in range(99):
             if not os.fork():
                 save_and_die(sends)
@@ -55,7 +70,9 @@ def test_job_killed_at_each_packet_of_its_capture(folder, start):
     *killed, last = job.lines
     assert (set(killed), last) == ({"resumed 1 1.0"}, "captured")
     assert len(killed) > 4
-    assert restored_step(folder, 9000) == 2
+    with moorage.Checkpointer(folder) as ckpt:
+        ckpt.tick(0, {})  # Waits for the last child's flush.
+    assert set(moorage.load(folder)["x"].tolist()) == {2}
     assert not debris(folder)
 
 
@@ -87,6 +104,18 @@ def test_flusher_killed_at_each_change_it_makes_to_the_disk(folder, new_daemon, 
     assert outcomes[1:] == sorted(outcomes[1:])
     assert outcomes.count(False) >= 5
     assert outcomes.count(True) >= 5
+
+
+def test_step_that_was_killed_is_saved_again_and_a_lower_one_after_it(folder, start, new_daemon):
+    save(folder, 5, filled(5))
+    daemon = new_daemon(trap=("die", "fsync:"))
+    start(SAVE_AND_DIE, folder, env={"MOORAGE_SOCKET": daemon.path}).finish(-signal.SIGKILL)
+    with moorage.Checkpointer(folder, keep=1) as ckpt:
+        assert ckpt.restore(filled(0)) == 5
+        for step in (2, 2, 1):
+            ckpt.save(step, filled(step)).wait()
+            assert moorage.load(folder)["x"][0] == step
+    assert restored_step(folder) == 1
 
 
 def test_restore_commits_a_draft_that_was_written_when_its_node_died(folder, start, new_daemon):

@@ -208,7 +208,7 @@ class Capture:
         """A Save may be kept for long, and must not keep the job's tensors alive."""
         if self._save.captured.is_set() and not self._audited:
             self._save.fence = None
-            self._deferred = {}
+            self._deferred, self._modules = {}, []
             vars(self).pop("_snapshot", None)
             vars(self).pop("_layout", None)
 
