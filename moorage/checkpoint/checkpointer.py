@@ -124,25 +124,13 @@ class Checkpointer:
     def restore(self, state: Any) -> int:
         """Fill `state` in place from the newest whole checkpoint. Returns its step, or 0."""
         self._restored = True
-        self._start(Call.RESTORE)
-        with self._agreement.meeting(Call.RESTORE):
-            check_root(state)
-            self._writer.fence()
-        self._ledger.wait(Call.RESTORE)
-        writer = self._writer
-        with self._moving_state():
-            rescue = self._rescue_local_saves()
-            step, writer.damaged, self._restored_from = restore_newest(
-                writer.folder,
-                writer.directory,
-                self._agreement,
-                state,
-                budget_bytes=self._setting.pool_bytes,
-                nearer=functools.partial(writer.ladder.nearer, writer.link),
-                mend=rescue.mend if rescue else lambda _: False,
-            )
-        self._schedule.saved_at = self._schedule.ticked_at = time.monotonic()
-        return step
+        try:
+            self._start(Call.RESTORE)
+            return self._restore(state)
+        finally:
+            # A worker that is forked while the flusher starts would keep its socket open.
+            if os.getpid() == self._pid and not self._is_moving_state:
+                self._writer.finish_connecting()
 
     def save(self, step: int, state: Any) -> Save:
         """Begin to save `state` as it is now. Waits if two earlier saves are not yet durable."""
@@ -227,6 +215,26 @@ class Checkpointer:
             ledger.review(Call.SAVE)
         return save
 
+    def _restore(self, state: Any) -> int:
+        with self._agreement.meeting(Call.RESTORE):
+            check_root(state)
+            self._writer.fence()
+        self._ledger.wait(Call.RESTORE)
+        writer = self._writer
+        with self._moving_state():
+            rescue = self._rescue_local_saves()
+            step, writer.damaged, self._restored_from = restore_newest(
+                writer.folder,
+                writer.directory,
+                self._agreement,
+                state,
+                budget_bytes=self._setting.pool_bytes,
+                nearer=functools.partial(writer.ladder.nearer, writer.link),
+                mend=rescue.mend if rescue else lambda _: False,
+            )
+        self._schedule.saved_at = self._schedule.ticked_at = time.monotonic()
+        return step
+
     def _rescue_local_saves(self) -> Rescue | None:
         writer, ladder = self._writer, self._writer.ladder
         if not ladder.ranks or not writer.attempt:
@@ -302,10 +310,10 @@ class Checkpointer:
                     f"{printable(self._writer.directory)} holds checkpoints that were not "
                     "restored, and new saves will replace them; call restore first to resume"
                 )
-            try:
-                self._writer.connect()
-            except CheckpointError as error:
-                say(f"{error}; trying again at the first save")
+            # The node daemon's flusher may hold a copy to restore from. A new one holds none.
+            self._writer.connect_early(
+                in_background=call is Call.RESTORE and not os.environ.get(SOCKET_VARIABLE)
+            )
         self._started = True
 
     @contextlib.contextmanager

@@ -88,6 +88,21 @@ class Writer:
                 os.utime(WORK, dir_fd=self.folder.fd)
             time.sleep(0.1)
 
+    def connect_early(self, *, in_background: bool) -> None:
+        def attempt() -> None:
+            try:
+                self.connect()
+            except (CheckpointError, OSError) as error:
+                say(f"{error}; trying again at the first save")
+
+        if in_background:
+            self._background.submit(attempt)
+        else:
+            attempt()
+
+    def finish_connecting(self) -> None:
+        self._background.drain()
+
     def connect(self) -> FlusherLink:
         """The flusher, which is a new one if the last has died."""
         if not self.link or not self.link.is_open:
