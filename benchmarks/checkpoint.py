@@ -337,6 +337,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()
     warnings.filterwarnings("ignore", module="torch")
+    transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     job = Training()
     figures: Figures = {"state_bytes": job.size_bytes()}

@@ -16,6 +16,7 @@ from moorage.checkpoint.answer import wait_to_be_stopped
 from moorage.checkpoint.capture import fence
 from moorage.checkpoint.capture.run import Capture, Setting
 from moorage.checkpoint.capture.save import Save
+from moorage.checkpoint.collector import collecting_rarely
 from moorage.checkpoint.folder import CheckpointId
 from moorage.checkpoint.launch import default_pool_bytes
 from moorage.checkpoint.layout import split_aliases
@@ -320,7 +321,8 @@ class Checkpointer:
     def _moving_state(self) -> Iterator[None]:
         self._is_moving_state = True
         try:
-            yield
+            with collecting_rarely():
+                yield
         finally:
             self._is_moving_state = False
 
