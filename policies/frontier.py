@@ -1,29 +1,48 @@
 """Which partial plans are worth keeping: those that no other beats on nodes, seconds and loss."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
-Losses = NDArray[Any]  # int64 where every loss is whole, so that sums are exact; else float64
+from moorage.policies.choices import Ints, Losses
+
+# Up to this many points, comparing every pair is quickest.
+_PAIRWISE = 200
+# A grid is quickest while it has at most this many cells for each point.
+_CELLS_PER_POINT = 60
 
 
-def undominated(short: Ints, seconds: Ints, loss: Losses) -> Ints:
-    """Indices of the points that no other matches or beats on all three, cheapest first.
+def undominated(short: Ints, seconds: Ints, loss: Losses, victims: Ints) -> Ints:
+    """Indices of the points that no other matches or beats on the first three, cheapest first.
 
-    Of equal points the first is kept. No table is made: time is n log n and memory is n.
+    Of two that lose the same, the one with fewer victims counts as cheaper.
     """
-    kept = np.lexsort((short, seconds, loss))
-    counts, rank = np.unique(short[kept], return_inverse=True)
-    rank = rank.astype(np.min_scalar_type(len(counts)))  # numpy sorts narrow integers by radix
-    seconds = seconds[kept]
-    never = int(seconds.max(initial=0)) + 1
+    # In this order only an earlier point can dominate.
+    order: Ints = np.lexsort((short, seconds, victims, loss))
+    short, seconds = short[order], seconds[order]
+    places = np.arange(len(order))
+    if len(order) <= 1:
+        return order
+    if len(order) <= _PAIRWISE:
+        beats = (short <= short[:, None]) & (seconds <= seconds[:, None])
+        return order.compress(beats.argmax(axis=1) == places)
+    rank = np.unique(short, return_inverse=True)[1]
+    seconds -= seconds.min()
+    shape = int(rank.max()) + 1, int(seconds.max()) + 1
+    if shape[0] * shape[1] > _CELLS_PER_POINT * len(order):
+        return order[_by_halves(rank, seconds)]
+    first = np.full(shape, len(order), dtype=np.int32)
+    np.minimum.at(first.ravel(), rank * shape[1] + seconds, places.astype(np.int32))
+    first = np.minimum.accumulate(np.minimum.accumulate(first, axis=0), axis=1)
+    return order.compress(first[rank, seconds] == places)
 
-    # In this order only an earlier point can dominate. Two ranks are either equal, or first differ
-    # at one bit; so compare within each rank, then each block's lower half with its upper half.
-    for bits in range((len(counts) - 1).bit_length() + 1):
+
+def _by_halves(rank: Ints, seconds: Ints) -> Ints:
+    """No table is made: time is n log n and memory is n."""
+    kept = np.arange(len(rank))
+    top, never = int(rank.max()), int(seconds.max()) + 1
+    rank = rank.astype(np.min_scalar_type(top))  # numpy sorts narrow integers by radix
+    # Two ranks are either equal, or first differ at one bit; so compare within each rank, then
+    # each block's lower half with its upper half.
+    for bits in range(top.bit_length() + 1):
         block = rank >> bits
         order = block.argsort(kind="stable")
         # Later blocks are shifted below earlier ones, so one running minimum serves them all.
