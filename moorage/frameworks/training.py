@@ -103,7 +103,7 @@ class Training:
         return signal.SIGTERM in self._signals.take()
 
     def fence(self) -> None:
-        getattr(self._ckpt, "fence", lambda: None)()
+        self._ckpt.fence()
 
     def end(self, error: BaseException | None) -> None:
         """Only without an error does Moorage hear that the job has finished."""
