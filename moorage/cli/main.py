@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from moorage.cli import ckpt, config, daemon, demo, plan, rehearse, sandbox, status
+from moorage.cli import ckpt, config, daemon, demo, plan, rehearse, sandbox, status, trace
 from moorage.errors import BadInputError, MoorageError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command()(status.status)
 app.command()(status.why)
 app.command()(rehearse.rehearse)
 app.command()(plan.plan)
+app.command()(trace.trace)
 app.add_typer(ckpt.app, name="ckpt")
 app.add_typer(sandbox.app, name="sandbox")
 app.add_typer(daemon.app, name="daemon")

@@ -1,24 +1,35 @@
 """A job log in columns, whatever format it came in."""
 
 import math
+import time
 from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
+
+from moorage.units import format_count, format_time, printable
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 LABELS = ("user", "account", "partition", "qos", "name")
 UNKNOWN = math.nan
+UNREADABLE = "unreadable value"
 
 # Past these a value is a sentinel or a slip, and one such job would swamp every figure.
 MOST_SIZE = 100_000_000
 MOST_SECONDS = 20 * 365 * 86400
 LATEST = 7_258_118_400  # the year 2200
+# A moment below this, in 1985, counts from the log's start and is no date.
+EPOCH_ABOVE = 500_000_000
+
+
+def format_span(seconds: float) -> str:
+    return f"{seconds / 86400:,.0f} days" if seconds >= 3 * 86400 else format_time(seconds)
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,8 @@ class Trace:
     per_node: float | None = None
     # How the log was understood, where that took a choice.
     notes: Sequence[str] = ()
+    # Without any moment in the log, all jobs are submitted at 0, and it cannot be replayed.
+    timed: bool = True
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -56,6 +69,15 @@ class Trace:
     @property
     def node_seconds(self) -> int:
         return round(math.fsum(self.run_s * self.size))
+
+    def period(self) -> str:
+        """From the first submission to the last."""
+        first, last = self.submit[0], self.submit[-1]
+        length = format_span(last - first)
+        if first < EPOCH_ABOVE:
+            return f"over {length}"
+        days = (time.strftime("%Y-%m-%d", time.gmtime(moment)) for moment in (first, last))
+        return f"{' to '.join(days)} ({length})"
 
     def peak(self) -> int:
         """The most that was in use at once, by the recorded starts."""
@@ -85,6 +107,12 @@ class Collector:
         self.skipped[reason] += 1
         if reason not in self.first_skipped:
             self.first_skipped[reason] = f"{self._place} {at:,}" + (f": {detail}" if detail else "")
+
+    def note_running(self, count: int) -> None:
+        if count:
+            self.notes.append(
+                f"{format_count(count, 'job')} had not ended; the run time so far is used."
+            )
 
     def add(
         self,
@@ -118,10 +146,14 @@ class Collector:
         unit: str = "node",
         capacity: int | None = None,
         per_node: float | None = None,
+        merge_repeats: bool = False,
     ) -> Trace:
+        """A repeat has an earlier row's id, submit time and start, as where two exports overlap."""
         columns = np.frombuffer(self._numbers, dtype=np.float64).reshape(-1, 5).T
         # By the jobs' own values, so that the order of the file's rows changes nothing.
         by_id = np.array(sorted(range(len(self)), key=self._ids.__getitem__), dtype=np.int64)
+        if merge_repeats:
+            by_id = self._without_repeats(by_id, columns)
         order = by_id[np.lexsort(columns[::-1, by_id])]
         submit, wait_s, run_s, limit_s, size = (column[order] for column in columns)
         rows = order.tolist()
@@ -132,7 +164,7 @@ class Collector:
         }
         return Trace(
             format=format,
-            ids=[self._ids[row] for row in rows],
+            ids=[self._ids[row] or str(place) for place, row in enumerate(rows, 1)],
             submit=submit,
             wait_s=wait_s,
             run_s=run_s,
@@ -146,3 +178,17 @@ class Collector:
             per_node=per_node,
             notes=tuple(self.notes),
         )
+
+    def _without_repeats(self, by_id: Ints, columns: Floats) -> Ints:
+        """Keeps the longest run, since the earlier export may have caught the job running."""
+        ids = [self._ids[row] for row in by_id.tolist()]
+        # An id that is missing, or that sacct cut short, tells no two jobs apart.
+        new = [not job or job[-1] == "+" or job != last for last, job in pairwise(["", *ids])]
+        submit, wait_s, run_s, _, size = columns[:, by_id]
+        keys = np.array([size, np.nan_to_num(wait_s), submit, np.cumsum(new)])
+        order = np.lexsort((-run_s, *keys))
+        repeats = order[1:][(np.diff(keys[:, order]) == 0).all(axis=0)]
+        if len(repeats):
+            self.skipped["repeated job"] = len(repeats)
+            self.first_skipped["repeated job"] = f"job {printable(ids[repeats[0]], 40)}"
+        return np.delete(by_id, repeats)

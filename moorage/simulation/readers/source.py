@@ -8,7 +8,7 @@ import stat
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, cast
 
@@ -30,41 +30,48 @@ _OTHER_FORMATS = {
 
 
 @contextmanager
-def open_text(path: str, max_bytes: int) -> Iterator[IO[str]]:
-    """Seekable text with plain newlines. `-` is standard input."""
+def open_text(path: str, max_bytes: int) -> Iterator[tuple[IO[str], int]]:
+    """Seekable text with plain newlines, and its size in bytes. `-` is standard input."""
     try:
         with ExitStack() as stack:
             file: IO[bytes] = (
                 sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
             )
             status = os.fstat(file.fileno())
+            size_bytes = status.st_size
             if not stat.S_ISREG(status.st_mode):
                 file, pipe = stack.enter_context(tempfile.TemporaryFile()), file
-                file.writelines(_chunks(pipe, max_bytes, ""))
-            elif status.st_size > max_bytes:
+                size_bytes = sum(map(file.write, _chunks(pipe, max_bytes, "")))
+            elif size_bytes > max_bytes:
                 raise _too_large(max_bytes, "")
             if _head(file).startswith(_GZIP):
                 file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb")))
                 # Unpacking is far quicker than parsing, and gzip's own record of the size can lie.
-                for _ in _chunks(file, max_bytes, " once decompressed"):
-                    pass
+                size_bytes = sum(map(len, _chunks(file, max_bytes, " once decompressed")))
             head = _head(file)
             for magic, what in _OTHER_FORMATS.items():
                 if head.startswith(magic):
                     raise BadInputError(f"it is {what}")
-            yield io.TextIOWrapper(file, json.detect_encoding(head), errors="replace")
+            yield io.TextIOWrapper(file, json.detect_encoding(head), errors="replace"), size_bytes
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise BadInputError(f"the gzip data is cut short or damaged ({error})") from None
     except OSError as error:
         raise BadInputError(error.strerror or str(error)) from None
 
 
-def lines(text: IO[str]) -> Iterator[str]:
+def lines(
+    text: IO[str], size_bytes: int, progress: Callable[[float], None] | None
+) -> Iterator[str]:
     """From the start."""
     text.seek(0)
+    read = told = 0
     while line := text.readline(_MAX_LINE):
         if len(line) == _MAX_LINE:
             raise BadInputError(f"it has a line of over {_MAX_LINE:,} characters; is it a job log?")
+        read += len(line)
+        if progress and read > told + _CHUNK:
+            progress(read / size_bytes)
+            told = read
         yield line
 
 

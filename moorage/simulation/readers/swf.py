@@ -1,15 +1,18 @@
 """The Standard Workload Format of the Parallel Workloads Archive."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from moorage.simulation.trace import Collector, Trace
+from moorage.simulation.trace import EPOCH_ABOVE, UNREADABLE, Collector, Trace
 from moorage.units import printable
 
 FIELDS = 18
 _HEADER = re.compile(r";\s*(MaxNodes|MaxProcs|UnixStartTime)\s*:\s*(\d{1,12})", re.IGNORECASE)
-# Some logs give Unix times although their header has a start too.
-_EPOCH_ABOVE = 500_000_000
+_ROW = re.compile(rf"\s*(?:-?[\d.]+\s+){{{FIELDS - 1}}}-?[\d.]+(?:\s|$)")
+
+
+def recognises(head: Sequence[str]) -> bool:
+    return any(_ROW.match(line) or _HEADER.match(line.strip()) for line in head)
 
 
 def read(lines: Iterable[str]) -> Trace:
@@ -32,9 +35,10 @@ def read(lines: Iterable[str]) -> Trace:
             submit, wait_s, run_s, size = map(float, cells[1:5])
             limit_s = float(cells[8])
         except ValueError:
-            jobs.skip("unreadable value", number, printable(line.strip(), 60))
+            jobs.skip(UNREADABLE, number, printable(line.strip(), 60))
             continue
-        if 0 <= submit < _EPOCH_ABOVE:
+        # Some logs give Unix times although their header has a start too.
+        if 0 <= submit < EPOCH_ABOVE:
             submit += origin
         # User, group, partition, queue and executable.
         labels = tuple("" if cells[at] == "-1" else cells[at] for at in (11, 12, 15, 14, 13))
