@@ -135,7 +135,7 @@ class Job:
         wait_for(lambda: self.cluster.reported(self.id).unsaved_seconds > until_s, "work to age")
 
     def checkpoints(self):
-        return list(self.folder.glob("ckpt/checkpoint-*"))
+        return list(self.folder.glob("ckpt/**/checkpoint-*"))
 
     def finish(self):
         """Lets the counting program end, once it runs."""

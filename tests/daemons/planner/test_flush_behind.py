@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from tests.cluster import Job
 from tests.support import wait_for
 
 # A state of 64 MB, in many writes.
@@ -65,6 +66,19 @@ def test_victim_leaves_its_nodes_captured_and_starts_again_once_it_is_durable(st
     assert victim.repeated_steps(rank=1) == []
 
 
+def test_element_of_an_array_is_held_alone(start, disk):
+    cluster = start(2)
+    array = cluster.sbatch("python count.py", "--array=0-1", "--ckpt-dir=ckpt")
+    sibling, victim = (Job(cluster, f"{array.id}_{index}", array.folder) for index in range(2))
+    victim.wait_log("step 2\n").wait_askable()
+    evict_captured(cluster, disk, victim, "-w", victim.field("NodeList"))
+
+    assert (sibling.state, victim.state) == ("RUNNING", "PENDING")
+    disk.resume()
+    assert_lost_nothing(victim)
+    assert sibling.restarts == 0
+
+
 def test_deadline_too_short_for_a_durable_save_loses_no_work(start, disk):
     cluster = start()
     victim = cluster.counter()
@@ -115,7 +129,7 @@ def test_victim_that_its_owner_starts_early_gets_its_flush_at_full_speed(start, 
     assert "it started again before its captured checkpoint was known to be durable" in victim.why
 
 
-@pytest.mark.parametrize("fault", ["flusher dies"])
+@pytest.mark.parametrize("fault", ["flusher dies", "write fails"])
 def test_failed_flush_is_told_and_the_victim_resumes_from_the_one_before(start, disk, fault):
     cluster = start()
     victim = cluster.counter()
