@@ -81,7 +81,7 @@ class Desk:
                 checkpointing.append(
                     questions.CheckpointingStatus(
                         *(job.id, job.user, len(job.nodes), ask, round(unsaved_s, 1)),
-                        *(standing.save_s, standing.capture_s),
+                        *(standing.save_s, standing.capture_s, survey.price(job).flushes_behind),
                     )
                 )
         return questions.Status(

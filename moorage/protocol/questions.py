@@ -73,6 +73,7 @@ class CheckpointingStatus(msgspec.Struct, frozen=True):
     unsaved_seconds: float
     save_seconds: float | None
     capture_seconds: float | None = None
+    flushes_behind: bool = False
 
 
 class FlushingStatus(msgspec.Struct, frozen=True):

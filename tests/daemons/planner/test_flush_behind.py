@@ -23,6 +23,7 @@ def start(start_cluster, disk):
 
 def evict_captured(cluster, disk, victim, *flags, **options):
     """The urgent job has come and gone, and the victim's checkpoint is still only in memory."""
+    wait_for(lambda: cluster.reported(victim.id).flushes_behind, "word of the victim's flushers")
     before = victim.checkpoints()
     disk.stall()
     cluster.urgent(*flags, **options).wait("COMPLETED")
