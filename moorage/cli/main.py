@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from moorage.cli import ckpt, config, daemon, demo, plan, rehearse, sandbox, status, trace
+from moorage.cli import ckpt, config, daemon, demo, plan, rehearse, sandbox, simulate, status, trace
 from moorage.errors import BadInputError, MoorageError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(status.why)
 app.command()(rehearse.rehearse)
 app.command()(plan.plan)
 app.command()(trace.trace)
+app.command()(simulate.simulate)
 app.add_typer(ckpt.app, name="ckpt")
 app.add_typer(sandbox.app, name="sandbox")
 app.add_typer(daemon.app, name="daemon")

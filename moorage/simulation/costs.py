@@ -18,12 +18,14 @@ class CheckpointCosts:
     node_gb_per_s: float = 2
     total_gb_per_s: float = 250
 
-    def write_s(self, sizes: Ints, seed: int, per_node: float = 1) -> Floats:
-        """For each job, in whole seconds, with the file system to itself. A read takes as long."""
+    def size_gb(self, sizes: Ints, seed: int, per_node: float = 1) -> Floats:
         shares = np.random.default_rng([seed, 1]).uniform(
             self.least_share, self.most_share, len(sizes)
         )
-        nodes = sizes / per_node
-        rates = np.minimum(nodes * self.node_gb_per_s, self.total_gb_per_s)
-        seconds: Floats = np.maximum(1, np.ceil(shares * self.node_memory_gb * nodes / rates))
+        return shares * self.node_memory_gb * (sizes / per_node)
+
+    def write_s(self, sizes: Ints, seed: int, per_node: float = 1) -> Floats:
+        """For each job, in whole seconds, with the file system to itself. A read takes as long."""
+        rates = np.minimum(sizes / per_node * self.node_gb_per_s, self.total_gb_per_s)
+        seconds: Floats = np.maximum(1, np.ceil(self.size_gb(sizes, seed, per_node) / rates))
         return seconds

@@ -19,6 +19,8 @@ Ints = NDArray[np.int64]
 LABELS = ("user", "account", "partition", "qos", "name")
 UNKNOWN = math.nan
 UNREADABLE = "unreadable value"
+# The reasons for skipping that may have cost a job.
+DAMAGE = (UNREADABLE, "wrong number of fields", "impossibly large", "no size", "no submit time")
 
 # Past these a value is a sentinel or a slip, and one such job would swamp every figure.
 MOST_SIZE = 100_000_000

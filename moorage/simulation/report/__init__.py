@@ -1,0 +1,190 @@
+"""The report: one HTML page that needs no script, no network and no other file."""
+
+from collections.abc import Sequence
+from importlib import resources
+from xml.etree.ElementTree import Element, tostring
+
+from moorage import __version__
+from moorage.simulation import assumptions, wording
+from moorage.simulation.report import curve, timeline
+from moorage.simulation.report.markup import Child, legend, table, tag
+from moorage.simulation.rivals import MOORAGE, NONE, POLICIES, SLURM
+from moorage.simulation.study import Run, Study
+from moorage.simulation.trace import Trace, format_span
+from moorage.simulation.wording import amount, met, percent
+from moorage.units import format_count, printable
+
+_NO_FETCHING = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+def page(name: str, trace: Trace, study: Study) -> str:
+    """The study has Slurm's default order and Moorage among its policies."""
+    name, run = printable(name, 120), study.runs[0]
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_NO_FETCHING),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"Moorage: a replay of {name}"),
+        tag("style", resources.files(__name__).joinpath("report.css").read_text("utf-8")),
+    )
+    story: list[Child] = [
+        tag("p", "Every urgent job found idle nodes, or no job could be evicted.")
+    ]
+    if study.story:
+        story = timeline.section(study.story, run.scenario)
+    waiting = "Given longer, more victims can save and more jobs end by themselves."
+    body = tag(
+        "main",
+        _headline(name, trace, run),
+        _section("The policies side by side", *_policies(trace, run)),
+        _section(
+            "Delay against loss",
+            tag("p", f"{waiting} Each dot is a replay of the whole log with another deadline."),
+            curve.chart(study),
+        ),
+        _section("One hand-over", *story),
+        _section("Other scenarios", *_sweep(study.runs)) if len(study.runs) > 1 else None,
+        _section("What was assumed", *_assumptions(trace, run)),
+        tag(
+            "footer", f"Made by Moorage {__version__}, with ", tag("code", "moorage simulate"), "."
+        ),
+    )
+    html = tag("html", head, tag("body", body), lang="en")
+    return f"<!doctype html>\n{tostring(html, 'unicode', method='html')}\n"
+
+
+def _section(title: str, *children: Child) -> Element:
+    return tag("section", tag("h2", title), *children)
+
+
+def _headline(name: str, trace: Trace, run: Run) -> Element:
+    ours, stock, saved = run.figures[MOORAGE], run.figures[SLURM], run.saved(MOORAGE)
+    hours = amount(abs(stock.lost_node_hours - ours.lost_node_hours))
+    origin = "picked from the log" if run.scenario.urgent else "added to the log"
+    lead = f"The replay has {format_count(ours.urgent_jobs, 'urgent job')}, {origin}. "
+    if saved is None:
+        title = tag("h1", "Slurm's default order loses no work here")
+        lead += "There is nothing for Moorage to save."
+    else:
+        words = ("saved ", " node-hours") if saved >= 0 else ("lost ", " node-hours more")
+        title = tag("h1", f"Moorage would have {words[0]}", tag("em", hours + words[1]))
+        lead += (
+            f"Making room for {'them' if ours.urgent_jobs > 1 else 'it'}, Moorage loses "
+            f"{wording.less_or_more(saved)} work than Slurm's default preemption, if "
+            f"{'every job' if run.scenario.checkpointing == 1 else _able(run)} can checkpoint."
+        )
+
+    def card(what: str, figure: str, beside: str) -> Element:
+        return tag("div", tag("dt", what), tag("dd", figure), tag("dd.beside", beside))
+
+    waiting = f"{met(run.figures[NONE])} with no preemption" if NONE in run.figures else ""
+    cards = tag(
+        "dl.cards",
+        card(
+            "Node-hours lost", amount(ours.lost_node_hours), _slurms(amount(stock.lost_node_hours))
+        ),
+        card("Deadlines met", met(ours), waiting or _slurms(met(stock))),
+        card(
+            "Urgent jobs' mean delay",
+            format_span(ours.urgent_delay_s.mean),
+            _slurms(format_span(stock.urgent_delay_s.mean)),
+        ),
+        card(
+            "Batch jobs' mean wait",
+            format_span(ours.batch_wait_s.mean),
+            _slurms(format_span(stock.batch_wait_s.mean)),
+        ),
+    )
+    smaller = " ".join(wording.smaller_savings(run))
+    return tag(
+        "header",
+        tag("p.eyebrow", tag("b", "Simulated"), f" replay of {name}: {wording.about_log(trace)}"),
+        title,
+        tag("p.lead", lead),
+        cards,
+        tag("p", smaller) if smaller else None,
+        *(tag("p.caution", caution) for caution in wording.cautions(trace)),
+    )
+
+
+def _able(run: Run) -> str:
+    return f"{assumptions.options(run.scenario)['checkpointing']} of jobs"
+
+
+def _slurms(figure: str) -> str:
+    return f"{figure} under Slurm's default"
+
+
+def _policies(trace: Trace, run: Run) -> list[Child]:
+    most = max(each.lost_node_hours for each in run.figures.values()) or 1
+    rows = []
+    for policy, each in run.figures.items():
+        parts = {"redone": each.redone_node_hours, "saving": each.checkpoint_node_hours}
+        bars = [
+            tag(f"i.{kind}", style=f"width:{100 * hours / most:.2f}%", title=amount(hours))
+            for kind, hours in parts.items()
+            if hours
+        ]
+        figures = (
+            "" if policy in (NONE, SLURM) else percent(run.saved(policy)),
+            met(each),
+            format_span(each.urgent_delay_s.mean),
+            format_span(each.batch_wait_s.mean),
+            f"{each.useful_utilisation:.1%}",
+            f"{each.utilisation:.1%}",
+        )
+        rows.append(
+            tag(
+                "tr.ours" if policy == MOORAGE else "tr",
+                tag("th", POLICIES[policy].title, scope="row"),
+                tag("td", amount(each.lost_node_hours)),
+                tag("td.bar", tag("div", *bars)),
+                *(tag("td", figure) for figure in figures),
+            )
+        )
+    heads: list[Child] = ["", "node-hours lost", "", "saved", "deadlines met", "urgent delay"]
+    note = (
+        "Savings are against Slurm's default order; delays and waits are means. Utilisation counts "
+        "lost work too. Each policy makes its own history, so a few per cent between two is chance."
+    )
+    return [
+        legend(redone="work thrown away", saving="checkpointing and restoring"),
+        table("policies", [*heads, "batch wait", "useful work", "utili\u00adsation"], rows),
+        tag("p.note", " ".join(filter(None, [note, wording.recorded_wait(trace)]))),
+    ]
+
+
+def _sweep(runs: Sequence[Run]) -> list[Child]:
+    swept = assumptions.swept([run.scenario for run in runs])
+    rows = []
+    for run in runs:
+        spelled, ours = assumptions.options(run.scenario), run.figures[MOORAGE]
+        cells = (
+            *(spelled[flag] for flag in swept),
+            amount(run.figures[SLURM].lost_node_hours),
+            amount(ours.lost_node_hours),
+            percent(run.saved(MOORAGE)),
+            met(ours),
+            format_span(ours.urgent_delay_s.mean),
+        )
+        rows.append(tag("tr.ours" if run is runs[0] else "tr", *(tag("td", c) for c in cells)))
+    heads: list[Child] = [tag("code", f"--{flag}") for flag in swept]
+    heads += ["Slurm's default loses", "Moorage loses", "saved", "deadlines met", "urgent delay"]
+    return [tag("p", "The rest of this page is about the first."), table("sweep", heads, rows)]
+
+
+def _assumptions(trace: Trace, run: Run) -> list[Child]:
+    items = [
+        tag("li", tag("span", words), tag("span", *(tag("code", f) for f in _each(flags))))
+        for words, flags in assumptions.in_words(trace, run.scenario, run.left_out)
+    ]
+    opening = (
+        "A job log has sizes and times, and nothing about checkpoints or urgency. "
+        "These were assumed, and the options beside them change them."
+    )
+    return [tag("p", opening), tag("ul.assumptions", *items)]
+
+
+def _each(flags: str) -> list[str]:
+    return [f"--{flag}" for flag in f" {flags}".split(" --")[1:]]
