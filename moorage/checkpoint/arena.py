@@ -9,56 +9,80 @@ import numpy as np
 from moorage.checkpoint.providers.contract import Bytes
 
 # As torch aligns its own tensors. Some kernels round differently on others.
-_ALIGN_BYTES = 64
+ALIGN_BYTES = 64
 # Below this an array comes from malloc, and so keeps no huge page alive.
-_LARGE_BYTES = 256 << 10
-_HUGE_BYTES = 2 << 20
+LARGE_BYTES = 256 << 10
+HUGE_BYTES = 2 << 20
 # Only address space, until it is written to.
-_MAPPING_BYTES = 128 << 20
+MAPPING_BYTES = 128 << 20
 
 
 def pages(size_bytes: int) -> Bytes:
     """A mapping of its own, aligned for O_DIRECT."""
-    mapping, start = _map(size_bytes)
-    return np.frombuffer(mapping, np.uint8, size_bytes, start)
+    return Mapping(size_bytes).view(0, size_bytes)
 
 
-def _map(size_bytes: int) -> tuple[mmap.mmap, int]:
-    """A mapping, and where in it `size_bytes` begin on a huge page's boundary."""
-    try:
-        mapping = mmap.mmap(-1, size_bytes + _HUGE_BYTES, mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"no memory for {size_bytes:,} bytes") from error
-    start = -np.frombuffer(mapping, np.uint8).ctypes.data % _HUGE_BYTES
-    with contextlib.suppress(OSError):  # A kernel may have no huge pages.
-        mapping.madvise(mmap.MADV_HUGEPAGE, start, size_bytes)
-    return mapping, start
+class Mapping:
+    """Begins on a huge page's boundary, and lasts as long as any view of it."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self.size_bytes = size_bytes
+        try:
+            self._memory = mmap.mmap(-1, size_bytes + HUGE_BYTES, mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise MemoryError(f"no memory for {size_bytes:,} bytes") from error
+        self._origin = -np.frombuffer(self._memory, np.uint8).ctypes.data % HUGE_BYTES
+        with contextlib.suppress(OSError):  # A kernel may have no huge pages.
+            self._memory.madvise(mmap.MADV_HUGEPAGE, self._origin, size_bytes)
+
+    def view(self, start: int, size_bytes: int) -> Bytes:
+        return np.frombuffer(self._memory, np.uint8, size_bytes, self._origin + start)
+
+    def take(self, start: int, size_bytes: int) -> Bytes:
+        """A view whose pages go back to the kernel when it dies."""
+        # NumPy makes this the base of every view of it, so it is the last to die.
+        data = self.view(start, size_bytes)
+        weakref.finalize(data, self.give_back, start, start + size_bytes).atexit = False
+        return data
+
+    def give_back(self, start: int, end: int) -> None:
+        """The pages that lie wholly within."""
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if start < end:
+            with contextlib.suppress(OSError):  # The job may have locked its memory.
+                self._memory.madvise(mmap.MADV_DONTNEED, self._origin + start, end - start)
 
 
 class Arena:
-    """Packs arrays side by side. Each one's pages go back to the kernel when it dies."""
+    """Packs arrays side by side."""
 
     def __init__(self) -> None:
-        self._mapping: mmap.mmap | None = None
-        self._next = self._end = 0
+        self._mapping: Mapping | None = None
+        self._next = 0
+        self._slab = np.empty(0, np.uint8)
 
     def take(self, size_bytes: int) -> Bytes:
-        if size_bytes < _LARGE_BYTES:
-            loose = np.empty(size_bytes + _ALIGN_BYTES, np.uint8)
-            return loose[-loose.ctypes.data % _ALIGN_BYTES :][:size_bytes]
-        span = size_bytes + -size_bytes % mmap.PAGESIZE
-        if span > _MAPPING_BYTES // 4:
+        if size_bytes < LARGE_BYTES:
+            return self._take_small(size_bytes)
+        if size_bytes > MAPPING_BYTES // 4:
             return pages(size_bytes)
-        if self._mapping is None or self._next + span > self._end:
-            self._mapping, self._next = _map(_MAPPING_BYTES)
-            self._end = self._next + _MAPPING_BYTES
-        # NumPy makes this the base of every view of it, so it is the last to die.
-        data = np.frombuffer(self._mapping, np.uint8, size_bytes, self._next)
-        weakref.finalize(data, _give_back, self._mapping, self._next, span).atexit = False
-        self._next += span
+        if self._mapping is None or self._next + size_bytes > MAPPING_BYTES:
+            self._mapping, self._next = Mapping(MAPPING_BYTES), 0
+        data = self._mapping.take(self._next, size_bytes)
+        self._next += size_bytes + -size_bytes % mmap.PAGESIZE
+        return data
+
+    def _take_small(self, size_bytes: int) -> Bytes:
+        # Not empty even for an empty array, so that each has an address of its own.
+        span = size_bytes + -size_bytes % ALIGN_BYTES or ALIGN_BYTES
+        if span > self._slab.size:
+            if size_bytes > LARGE_BYTES // 16:
+                return _aligned(size_bytes)
+            self._slab = _aligned(LARGE_BYTES)
+        data, self._slab = self._slab[:size_bytes], self._slab[span:]
         return data
 
 
-def _give_back(mapping: mmap.mmap, start: int, size_bytes: int) -> None:
-    with contextlib.suppress(OSError):  # The job may have locked its memory.
-        mapping.madvise(mmap.MADV_DONTNEED, start, size_bytes)
+def _aligned(size_bytes: int) -> Bytes:
+    loose = np.empty(size_bytes + ALIGN_BYTES, np.uint8)
+    return loose[-loose.ctypes.data % ALIGN_BYTES :][:size_bytes]

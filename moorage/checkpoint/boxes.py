@@ -1,5 +1,6 @@
 """Rectangular parts of an array."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,9 +13,10 @@ class Box(NamedTuple):
     offsets: Shape
     shape: Shape
 
-    @classmethod
-    def whole(cls, shape: Shape) -> "Box":
-        return cls((0,) * len(shape), shape)
+    @staticmethod
+    @functools.lru_cache(1024)
+    def whole(shape: Shape) -> "Box":
+        return Box((0,) * len(shape), shape)
 
     @property
     def elements(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -44,7 +44,7 @@ class _Contents(msgspec.Struct):
     aliases: dict[str, str]
 
 
-class Saved(NamedTuple):
+class Saved(msgspec.Struct, frozen=True, gc=False):
     """An array as one rank's tree names it."""
 
     rank: int
@@ -53,29 +53,30 @@ class Saved(NamedTuple):
     stored: str
     piece: Array
     item_bytes: int
-
-    @property
-    def whole(self) -> Box:
-        return Box.whole(tuple(self.piece.global_shape))
+    whole: Box
 
     @property
     def is_sharded(self) -> bool:
         return self.piece.placement == "sharded"
 
 
-class Cover(NamedTuple):
+class Cover(msgspec.Struct, frozen=True, gc=False):
     """A box of an array, and the piece from which each part of it comes. No two parts overlap."""
 
     box: Box
     item_bytes: int
     parts: tuple[tuple[Array, Box], ...]
+    # Set if the box is exactly this piece, as it nearly always is.
+    piece: Array | None = None
 
     @property
     def size_bytes(self) -> int:
-        return self.box.elements * self.item_bytes
+        return self.piece.size_bytes if self.piece else self.box.elements * self.item_bytes
 
     def identity(self) -> object:
         """Equal for two covers of the same bytes on disk."""
+        if self.piece:
+            return self.box, self.piece.file, self.piece.start
         return self.box, frozenset((piece.file, piece.start, part) for piece, part in self.parts)
 
     def bands(self, size_bytes: int) -> Iterator["Cover"]:
@@ -88,7 +89,7 @@ class Cover(NamedTuple):
 
 
 def box_of(piece: Array) -> Box:
-    return Box(tuple(piece.offsets), tuple(piece.shape))
+    return Box(piece.offsets, piece.shape)
 
 
 class Catalog:
@@ -110,7 +111,7 @@ class Catalog:
         return self._parsed[rank]
 
     def find(self, rank: int, name: str) -> Saved:
-        contents = self._contents(rank)
+        contents = self._parsed.get(rank) or self._contents(rank)
         stored = contents.aliases.get(name, name)
         piece = contents.arrays.get(stored) or self._first_pieces.get((name, stored))
         if piece is None:
@@ -119,7 +120,8 @@ class Catalog:
             self._first_pieces[name, stored] = piece
         if piece.placement not in ("rank", "replicated", "sharded"):
             raise UnsupportedError(f"it has a {piece.placement!r} array; upgrade Moorage")
-        saved = Saved(rank, name, stored, piece, dtypes.item_bytes(piece.dtype))
+        item_bytes, whole = dtypes.item_bytes(piece.dtype), Box.whole(piece.global_shape)
+        saved = Saved(rank, name, stored, piece, item_bytes, whole)
         self._check(saved, piece)
         return saved
 
@@ -135,10 +137,11 @@ class Catalog:
 
     def cover(self, saved: Saved, box: Box) -> Cover:
         """The rank's own piece comes first: pieces may overlap, as with ghost cells."""
+        own = saved.piece
+        if own.size_bytes and box == (own.offsets, own.shape):
+            return Cover(box, saved.item_bytes, ((own, box),), own)
         if not box.elements * saved.item_bytes:
             return Cover(box, saved.item_bytes, ())
-        if box == box_of(saved.piece):
-            return Cover(box, saved.item_bytes, ((saved.piece, box),))
         missing, parts = [box], []
         for piece in self._pieces(saved):
             held = box_of(piece)
@@ -150,7 +153,8 @@ class Catalog:
                     parts.append((piece, part))
                 rest += gap.without(part) if part else [gap]
             if not (missing := rest):
-                return Cover(box, saved.item_bytes, tuple(parts))
+                exact = piece if held == box and len(parts) == 1 else None
+                return Cover(box, saved.item_bytes, tuple(parts), exact)
         fault = f"no rank saved the part of shape {missing[0].shape} at {missing[0].offsets}"
         if saved.is_sharded:
             raise UnsupportedError(fault)
@@ -163,26 +167,30 @@ class Catalog:
                 continue
             if (piece.dtype, piece.global_shape) != (first.dtype, first.global_shape):
                 raise UnsupportedError(
-                    f"one rank saved a piece of {first.dtype} {tuple(first.global_shape)}, and "
-                    f"another of {piece.dtype} {tuple(piece.global_shape)}"
+                    f"one rank saved a piece of {first.dtype} {first.global_shape}, and "
+                    f"another of {piece.dtype} {piece.global_shape}"
                 )
             self._check(saved, piece)
             yield piece
 
     def _check(self, saved: Saved, piece: Array) -> None:
-        file, whole = self.files.get(piece.file), piece.global_shape
+        file = self.files.get(piece.file)
         if not (
             file
             and piece.start + piece.size_bytes <= file.size_bytes
             and piece.size_bytes == math.prod(piece.shape) * saved.item_bytes
-            and len(piece.shape) == len(piece.offsets) == len(whole)
-            and (piece.placement != "rank" or piece.shape == whole)
-            and all(
-                start + size <= end
-                for start, size, end in zip(piece.offsets, piece.shape, whole, strict=True)
-            )
+            and (saved.whole == (piece.offsets, piece.shape) or _is_a_part(piece))
         ):
             raise DamagedError(f"the manifest's numbers for the array {saved.name!r} are absurd")
+
+
+def _is_a_part(piece: Array) -> bool:
+    axes = piece.offsets, piece.shape, piece.global_shape
+    return (
+        piece.placement != "rank"
+        and len(set(map(len, axes))) == 1
+        and all(start + size <= end for start, size, end in zip(*axes, strict=True))
+    )
 
 
 def _decode(raw: msgspec.Raw, kind: Any) -> Any:

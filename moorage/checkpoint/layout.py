@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from moorage.checkpoint.arena import ALIGN_BYTES
 from moorage.checkpoint.folder import shard_file
 from moorage.checkpoint.manifest import Array, Contents
 from moorage.checkpoint.pool import BLOCK_BYTES
@@ -69,13 +70,15 @@ class Layout:
         late: Container[Block] = (),
     ) -> None:
         self._blocks, self._shared = blocks, shared
-        # Widest elements first: each array is then aligned, though safetensors allows no gaps.
-        main: list[list[_Piece]] = [[] for _ in range(34)]
-        side: list[list[_Piece]] = [[] for _ in range(34)]
+        # Safetensors allows no gaps. In this order each array is aligned all the same, and most
+        # so well that a restore can read them straight into new tensors.
+        main: list[list[_Piece]] = [[] for _ in range(2 * 17)]
+        side: list[list[_Piece]] = [[] for _ in range(2 * 17)]
         for name, block in blocks.items():
             if piece := self._piece(name, block):
                 item_bytes = block.size_bytes // (math.prod(block.shape) or 1)
-                place = 2 * (16 - math.gcd(item_bytes, 16)) + (block in late)
+                width = math.gcd(item_bytes, 16) if piece[4] % ALIGN_BYTES else 17
+                place = 2 * (17 - width) + (block in late)
                 (main if block.saved_dtype in SAFETENSORS else side)[place].append(piece)
         self.parts: list[Part] = []
         self._files: list[tuple[str, int, list[_Piece]]] = []
@@ -116,7 +119,7 @@ class Layout:
                     offsets[0] += rows.start
                 kind, dtype = block.saved_kind, block.saved_dtype
                 arrays[name] = Array(
-                    kind, dtype, [*shape], [*whole], offsets, placement, file, start, size_bytes
+                    kind, dtype, shape, whole, (*offsets,), placement, file, start, size_bytes
                 )
                 start += size_bytes
         return msgspec.json.encode(Contents(tree, arrays, aliases))

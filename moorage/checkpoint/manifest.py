@@ -26,10 +26,10 @@ class Array(msgspec.Struct, frozen=True, gc=False):
 
     provider: str
     dtype: str
-    shape: list[Count]
+    shape: tuple[Count, ...]
     # The whole of which this is a piece, and where in it the piece begins.
-    global_shape: list[Count]
-    offsets: list[Count]
+    global_shape: tuple[Count, ...]
+    offsets: tuple[Count, ...]
     # "rank": the array is this rank's own, whatever other ranks hold under its name.
     # "replicated", "sharded": a piece of an array whose other pieces have its name in other shards.
     placement: str

@@ -1,8 +1,8 @@
 """Which bytes of which chunks make up a box of an array."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from moorage.checkpoint.catalog import Cover, box_of
@@ -10,8 +10,11 @@ from moorage.checkpoint.chunks import Chunk
 from moorage.checkpoint.manifest import File
 from moorage.checkpoint.providers.contract import Bytes, Shape
 
+# NumPy lets go of the GIL for a copy, which for a smaller one costs more than it gives.
+_BRIEF_BYTES = 64 << 10
 
-class Move(NamedTuple):
+
+class Move(msgspec.Struct, frozen=True, gc=False):
     """Bytes from `source` on in a chunk go to `target` on in the box."""
 
     target: int
@@ -25,14 +28,24 @@ class Move(NamedTuple):
         return chunk[self.source : self.source + self.shape[0]]
 
     def copy(self, chunk: Bytes, box: Bytes) -> None:
-        if self.strides is None:
+        if self.strides is None and (size := self.shape[0]) < _BRIEF_BYTES:
+            box.data[self.target : self.target + size] = chunk.data[self.source :][:size]
+        elif self.strides is None:
             box[self.target : self.target + self.shape[0]] = self.run(chunk)
         else:
             given = np.ndarray(self.shape, np.uint8, chunk, self.source, self.strides[0])
             np.ndarray(self.shape, np.uint8, box, self.target, self.strides[1])[...] = given
 
 
-def moves_for(cover: Cover, files: Mapping[str, File]) -> Iterator[Move]:
+def moves_for(cover: Cover, files: Mapping[str, File]) -> list[Move]:
+    if piece := cover.piece:
+        index, source = divmod(piece.start, chunk_bytes := files[piece.file].chunk_bytes)
+        if source + piece.size_bytes <= chunk_bytes:
+            return [Move(0, (piece.file, index), source, (piece.size_bytes,))]
+    return list(_moves_for(cover, files))
+
+
+def _moves_for(cover: Cover, files: Mapping[str, File]) -> Iterator[Move]:
     item_bytes = cover.item_bytes
     for piece, part in cover.parts:
         held, chunk_bytes = box_of(piece), files[piece.file].chunk_bytes

@@ -1,6 +1,7 @@
 """Read a folder's newest whole checkpoint from outside the job that writes it."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -33,6 +34,18 @@ def warn_of_fallback(directory: str, faults: dict[str, str], step: int) -> None:
         say(f"skipped {os.path.join(directory, name)}: {fault}; falling back to step {step}")
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A plan is many small objects and no garbage. Collections would double the time it takes."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def load(directory: str | os.PathLike[str], step: int | None = None) -> dict[Any, Any]:
     """The newest whole checkpoint, or the newest of `step`, as a dict.
 
@@ -42,6 +55,7 @@ def load(directory: str | os.PathLike[str], step: int | None = None) -> dict[Any
     return with_newest(directory, step, _states)
 
 
+@collector_paused()
 def _states(source: Source) -> dict[Any, Any]:
     maker, steps = Rebuilder(source), []
     for rank in range(source.catalog.ranks):

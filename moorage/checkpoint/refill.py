@@ -108,7 +108,11 @@ class Refill(Rebuilder):
         return step
 
     def _plan_node(self, target: Any, node: Any, path: Path, lent: bool) -> Step:
-        kind, provider = kind_of(node), _provider_for(target)
+        kind = kind_of(node)
+        # A state may have many thousands of these.
+        if kind in ARRAYS and not lent and (block := providers.familiar_block_for(target)):
+            return self._targets.fill(target, block, node, path)
+        provider = _provider_for(target)
         if differs(node):
             if not (provider and provider.name in GENERATORS):
                 raise self._differing()
@@ -180,7 +184,7 @@ class Refill(Rebuilder):
         is_bound = block.saved_region or isinstance(target, Block)
         if not lent or (is_bound and kind_of(node) in ARRAYS):
             return self._targets.fill(target, block, node, path)
-        if self._targets.misfit(block, node) or not block.can_be_written():
+        if not self._targets.fits(block, node):
             return None
         return self._targets.offer(target, block, node, path)
 
@@ -339,13 +343,10 @@ class Refill(Rebuilder):
             # Buffers that do not fit are left to the module, since some resize theirs on loading.
             is_filled = block and (
                 identity in parameters
-                or (identity in buffers and not self.guarded(place, self._resists, block, item))
+                or (identity in buffers and self.guarded(place, self._targets.fits, block, item))
             )
             steps[key] = self._plan(value, item, place, lent=not is_filled)
         return self._new_mapping(node, steps, path)
-
-    def _resists(self, block: Block, node: Any) -> bool:
-        return bool(self._targets.misfit(block, node)) or not block.can_be_written()
 
     def _optimizer_template(self, optimizer: Any, node: Any, path: Path) -> Any:
         """Its state as it is, and a stand-in for each tensor that it has not made yet."""

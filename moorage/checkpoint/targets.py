@@ -39,31 +39,33 @@ class Targets:
         self._dtensors: list[Any] = []
         self._undecided: list[Step] = []
 
-    def misfit(self, block: Block, node: Any) -> str | None:
+    def fits(self, block: Block, node: Any) -> bool:
+        return not isinstance(self._match(block, node), str)
+
+    def _match(self, block: Block, node: Any) -> Saved | str:
+        """What was saved, or why the block cannot take it."""
         if kind_of(node) != block.saved_kind:
             return f"it is a {block.saved_kind}, but a {kind_of(node)} was saved"
-        saved = self._saved(node)
+        saved = self._source.array(node, self._maker.rank)
         shape = block.saved_region.global_shape if block.saved_region else tuple(block.shape)
         if shape != saved.whole.shape:
             return f"its shape is {shape}, but {saved.whole.shape} was saved"
         if block.saved_dtype != saved.piece.dtype:
             return f"its dtype is {block.saved_dtype}, but {saved.piece.dtype} was saved"
-        return None
+        return saved if block.can_be_written() else "it is read-only, or a broadcast view"
 
     def fill(self, target: Any, block: Block, node: Any, path: Path) -> Step:
-        if fault := self.misfit(block, node):
-            raise UnsupportedError(fault)
-        if not block.can_be_written():
-            raise UnsupportedError("it is read-only, or a broadcast view")
-        if is_dtensor(target):
+        if isinstance(saved := self._match(block, node), str):
+            raise UnsupportedError(saved)
+        if block.saved_region and is_dtensor(target):
             self._dtensors.append(target)
-        cover = self._cover(block, node)
+        cover = self._cover(block, saved)
         # After `old = new = zeros(n)`, filling the second would silently overwrite the first.
         if block.size_bytes:
             first = self._claims.setdefault(block.memory_identity(), (cover, path, block))
             if first[0] is cover:
                 write = functools.partial(self._maker.guarded, path, block.write)
-                self._source.transfer.into(write, cover)
+                self._source.transfer.into(write, cover, loosely=block.takes_loose_writes())
             elif not self._source.transfer.are_equal(first[0], cover):
                 raise same_object(first[1])
         return lambda: target
@@ -74,7 +76,7 @@ class Targets:
         def decide() -> Step:
             claim = self._claims.get(block.memory_identity())
             if self._source.transfer.reserve(block.size_bytes) or (
-                claim and claim[0].identity() != self._cover(block, node).identity()
+                claim and claim[0].identity() != self._cover(block, self._saved(node)).identity()
             ):
                 array = self._maker.whole(self._saved(node))
                 return lambda: array
@@ -128,8 +130,8 @@ class Targets:
     def _saved(self, node: Any) -> Saved:
         return self._source.array(node, self._maker.rank)
 
-    def _cover(self, block: Block, node: Any) -> Cover:
-        saved, region = self._saved(node), block.saved_region
+    def _cover(self, block: Block, saved: Saved) -> Cover:
+        region = block.saved_region
         box = Box(region.offsets, tuple(block.shape)) if region else saved.whole
         return self._source.catalog.cover(saved, box)
 

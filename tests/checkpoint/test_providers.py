@@ -94,6 +94,14 @@ def test_autograd_notices_that_restore_wrote_to_a_tensor(folder):
         loss.backward()
 
 
+def test_tensor_made_in_inference_mode_is_filled(folder):
+    save(folder, 1, {"cache": torch.ones(3)})
+    with torch.inference_mode():
+        cache = torch.zeros(3)
+    restore(folder, {"cache": cache})
+    assert cache.all()
+
+
 def test_torch_generator_goes_on_where_it_was(folder):
     save(folder, 1, {"rng": (rng := torch.Generator().manual_seed(1))})
     restore(folder, {"rng": (other := torch.Generator().manual_seed(2))})

@@ -76,6 +76,12 @@ def block_for(value: object) -> Block | None:
     return None
 
 
+def familiar_block_for(value: object) -> Block | None:
+    """The quick way: for a type met before, and a value that no user's provider owns."""
+    make = _block_makers.get(type(value))
+    return make(value) if make and not (_registered and users_provider_for(value)) else None
+
+
 def _block_maker(value: object) -> Callable[[Any], Block] | None:
     if isinstance(value, Block):
         return _own_block

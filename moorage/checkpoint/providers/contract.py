@@ -79,6 +79,10 @@ class Block:
     def can_be_written(self) -> bool:
         return True
 
+    def takes_loose_writes(self) -> bool:
+        """Whether `write` may be called in any order, and from several threads at once."""
+        return False
+
 
 class Shard:
     """This rank's piece of a larger array: `array` begins at `offsets` in `global_shape`."""

@@ -81,6 +81,7 @@ def name_in_torch(spelled: str) -> str | None:
     return _TORCH.get(spelled) or _COMPLEX.get(spelled)
 
 
+@functools.cache
 def read_torch(spelled: str) -> Any:
     torch = import_torch()
     dtype = vars(torch).get(_TORCH.get(spelled, spelled.removeprefix("torch.")))

@@ -64,3 +64,6 @@ class NdarrayBlock(Block):
 
     def can_be_written(self) -> bool:
         return self._array.flags.writeable
+
+    def takes_loose_writes(self) -> bool:
+        return self._array.flags.c_contiguous

@@ -16,7 +16,8 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 def from_bytes(data: Bytes, dtype: str, shape: list[int]) -> torch.Tensor:
     if not data.size:
         return torch.empty(shape, dtype=dtypes.read_torch(dtype), device="cpu")
-    return torch.from_numpy(data).view(dtypes.read_torch(dtype)).reshape(shape)
+    flat = torch.frombuffer(data, dtype=dtypes.read_torch(dtype))
+    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -29,6 +30,8 @@ class TensorBlock(Block):
     """Never calls `numpy()`, which would stop the job's storage from ever being resized."""
 
     saved_kind = "tensor"
+    # Asked once, and not at the call to save: the asking lets go of the GIL.
+    _dense: bool | None = None
 
     def __init__(self, tensor: torch.Tensor) -> None:
         if type(tensor) not in _PLAIN:
@@ -64,12 +67,16 @@ class TensorBlock(Block):
             return
         tensor = self.tensor
         room = bytearray(data) if data.readonly else data
+        if (address := self.host_address()) is not None:
+            ctypes.memmove(
+                address + start, ctypes.byref(ctypes.c_char.from_buffer(room)), data.nbytes
+            )
+            if not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
+            return
         with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
             given = torch.frombuffer(room, dtype=torch.uint8)
-            if (address := self.host_address()) is not None:
-                ctypes.memmove(address + start, given.data_ptr(), data.nbytes)
-                torch.autograd.graph.increment_version(tensor)
-            elif self._is_dense():
+            if self._is_dense():
                 self.bytes_at(start, data.nbytes).copy_(given)
             else:
                 self._write_strided(start, given)
@@ -88,8 +95,11 @@ class TensorBlock(Block):
             elements = elements[count:]
 
     def _is_dense(self) -> bool:
-        # A conjugate or negated view looks contiguous, but its memory holds other values.
-        return self.tensor.is_contiguous() and not (self.tensor.is_conj() or self.tensor.is_neg())
+        if self._dense is None:
+            # A conjugate or negated view looks contiguous, but its memory holds other values.
+            tensor = self.tensor
+            self._dense = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        return self._dense
 
     def host_address(self) -> int | None:
         return self.tensor.data_ptr() if self.tensor.is_cpu and self._is_dense() else None
@@ -100,5 +110,10 @@ class TensorBlock(Block):
         return tensor.data_ptr(), tensor.get_device(), self.shape, self.saved_dtype, view
 
     def can_be_written(self) -> bool:
+        if self._is_dense():
+            return True
         steps = zip(self.shape, self.tensor.stride(), strict=True)
-        return not self.size_bytes or all(stride or size == 1 for size, stride in steps)
+        return all(stride or size == 1 for size, stride in steps)
+
+    def takes_loose_writes(self) -> bool:
+        return self.tensor.is_cpu and self._is_dense()
