@@ -63,6 +63,9 @@ class Preemption(_Section, frozen=True):
     mode: Mode = "observe"
     lease: Time = Time(45)
     launch_time: Time = Time(10)
+    # Node-seconds of loss that are as bad as one second of an urgent job's delay.
+    delay_price: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0
+    plan_time: Time = Time(3)
 
     def __post_init__(self) -> None:
         # The exit guard may hold a step for a lease, and Slurm drains a node whose step outlasts

@@ -1,23 +1,24 @@
-"""Which nodes to give an urgent job, and which victims that takes."""
+"""Which nodes to give an urgent job, which victims that takes, and which jobs to wait for."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from moorage.policies.cluster import Demand, Job, Machine, Partition
-from moorage.policies.preemption import KILL, Candidate, Option, Plan, cheapest_plans
+from moorage.policies.cluster import Demand, Job, Machine
+from moorage.policies.obstacles import Obstacles, Shortfall, occupants_of
 from moorage.policies.pricing import Price
-from moorage.policies.shapes import shapes
-from moorage.policies.usability import fits_beside_others, usable_nodes
+from moorage.policies.room import SAVE, Cost, Terms, TimeLeft
+from moorage.policies.time_limit import stopped_by
+from moorage.policies.usability import constraints, latest_starts, usable_nodes
+from moorage.policies.waiting import Outcome, best_wait, neaten
 
-SAVE = "save"
+__all__ = ["SAVE", "Clearing", "Shortfall", "clear", "is_room", "loss_of"]
 
 # A save this short is worth the wait even where a kill would lose less: the job was promised
 # a notice.
 _SHORT_SAVE_S = 10
-# Jobs times node counts times seconds: a few seconds of planning at worst.
-_MAX_TABLE_CELLS = 100_000_000
+# A smaller gap is the solvers' rounding.
+_LEAST_GAP = 1e-6
 
 
 @dataclass(frozen=True)
@@ -26,22 +27,30 @@ class Clearing:
     # Job id to KILL or SAVE.
     victims: Mapping[str, str]
     loss: float
+    # Until the victims have saved and the awaited jobs have been stopped, which go on side by side.
     seconds: int
-    # The least loss for each time allowed for saving, wherever it drops.
+    saving_s: int = 0
+    # The jobs that are left to end by themselves, each with the latest moment at which it will.
+    awaited: Mapping[str, float] = field(default_factory=dict)
+    # The time allowed, less where a later reservation of these nodes leaves less.
+    budget_s: int = 0
+    # The share of its cost that a better plan might avoid; zero if it is the best.
+    gap: float = 0
+    switches: int = 0
+    # The least loss for each time allowed, wherever it drops.
     curve: tuple[tuple[int, float], ...] = ()
     # Jobs that were in the way on usable nodes and may be victims, but were not chosen.
     spared: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Shortfall:
-    """Why no eviction would make room."""
+class _Place:
+    """Nodes from which the job's may be drawn, if it is ready within a time."""
 
-    need: int
-    usable: int
-    obtainable: int
-    # The jobs on usable nodes that may not be victims.
-    protected: tuple[str, ...]
+    obstacles: Obstacles
+    budget_s: int
+    # For the nodes that are reserved later.
+    budgets_s: Mapping[str, float]
 
 
 def clear(
@@ -51,101 +60,96 @@ def clear(
     prices: Mapping[str, Price],
     budget_s: int,
     now: float,
+    *,
+    clearing_s: float = 0,
+    delay_price: float = 0,
+    whole_curve: bool = False,
+    left_s: TimeLeft = lambda: 60,
 ) -> Clearing | Shortfall:
-    """The cheapest way to free the nodes. `jobs` hold nodes; those in `prices` may be victims."""
-    occupants: dict[str, list[str]] = defaultdict(list)
-    for job in jobs:
-        for node in job.nodes:
-            occupants[node].append(job.id)
-    outcomes = [
-        _clear_in(shape, partition, machine, occupants, prices, budget_s, now)
-        for partition in filter(None, map(machine.partitions.get, demand.partitions))
-        for shape in shapes(demand, partition)
-    ]
-    if clearings := [outcome for outcome in outcomes if isinstance(outcome, Clearing)]:
-        best = min(clearings, key=lambda c: (c.loss, len(c.victims), c.seconds, len(c.nodes)))
-        curve = _lower_edge([point for clearing in clearings for point in clearing.curve])
-        return _ask_where_time_is_left(replace(best, curve=curve), prices, budget_s)
-    shortfalls = [outcome for outcome in outcomes if isinstance(outcome, Shortfall)]
-    return max(shortfalls, key=lambda s: s.obtainable, default=Shortfall(demand.nodes, 0, 0, ()))
+    """The cheapest way to make room. `jobs` hold nodes; those in `prices` may be victims.
+
+    The job starts up to `clearing_s` after the plan's seconds, which are at most `budget_s`.
+    """
+    costs = {job: _cost(price) for job, price in prices.items()}
+    ends = {job.id: at for job in jobs if (at := stopped_by(job, machine)) and now < at < math.inf}
+    waits_s = {job: math.floor(at - now) for job, at in ends.items()}
+    places = list(_places(demand, machine, jobs, budget_s, now, clearing_s))
+    outcomes: list[tuple[Outcome, _Place]] = []
+    shortfalls = [] if places else [Shortfall(demand.nodes, 0, 0, ())]
+    for number, place in enumerate(places):
+        kept_s = left_s() * (1 - 1 / (len(places) - number))
+
+        def own_s(kept_s: float = kept_s) -> float:
+            return left_s() - kept_s
+
+        terms = Terms(costs, place.budget_s, delay_price)
+        outcome = best_wait(place.obstacles, terms, waits_s, own_s, whole_curve)
+        if isinstance(outcome, Shortfall):
+            shortfalls.append(outcome)
+        else:
+            outcomes.append((outcome, place))
+    if not outcomes:
+        return max(shortfalls, key=lambda lack: (lack.obtainable, lack.usable))
+
+    first = min(outcome.rank[:2] for outcome, _ in outcomes)
+    tied = [(neaten(o, left_s), place) for o, place in outcomes if o.rank[:2] == first]
+    best, place = min(tied, key=lambda pair: pair[0].rank)
+    nodes = tuple(host.name for host in best.way.hosts)
+    gap = 1 - min(outcome.bound for outcome, _ in outcomes) / best.cost if best.cost else 0
+    rivals = {job for host in best.room.hosts if not host.required for job in host.jobs}
+    if len(demand.required) >= best.room.most_nodes:
+        rivals = set()
+    rivals |= {job for host in best.way.hosts for job in host.holders}
+    clearing = Clearing(
+        nodes=nodes,
+        victims=best.way.victims,
+        loss=best.way.loss,
+        seconds=best.seconds,
+        saving_s=best.way.seconds,
+        awaited={job: ends[job] for job in best.awaited},
+        budget_s=math.floor(min(budget_s, *(place.budgets_s.get(n, budget_s) for n in nodes))),
+        gap=gap if gap > _LEAST_GAP else 0,
+        switches=len({host.switch for host in best.way.hosts} - {""}),
+        curve=_lower_edge([point for outcome, _ in outcomes for point in outcome.points]),
+        spared=tuple(sorted(rivals - best.way.victims.keys())),
+    )
+    # Where delay has a price, the plan has bought all the time that is worth it.
+    spare_s = clearing.seconds if delay_price else clearing.budget_s
+    return _ask_where_time_is_left(clearing, prices, spare_s)
 
 
-def _clear_in(
+def is_room(demand: Demand, machine: Machine, staying: Sequence[Job], now: float) -> bool:
+    """Whether the job could start now, were these the only jobs."""
+    rooms = (place.obstacles.room(()) for place in _places(demand, machine, staying, 0, now, 0))
+    return any(not isinstance(room, Shortfall) for room in rooms)
+
+
+def _places(
     demand: Demand,
-    partition: Partition,
     machine: Machine,
-    occupants: Mapping[str, list[str]],
-    prices: Mapping[str, Price],
+    jobs: Sequence[Job],
     budget_s: int,
     now: float,
-) -> Clearing | Shortfall:
-    usable = usable_nodes(demand, partition, machine, now)
-    # A block is the nodes that one set of jobs occupies: with whole-node jobs, one job's nodes.
-    blocks: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    protected: set[str] = set()
-    for node in usable:
-        in_the_way = sorted(occupants.get(node.name, ()))
-        if fits_beside_others(demand, partition, node):
-            in_the_way = []
-        if barring := {job for job in in_the_way if job not in prices}:
-            protected |= barring
-        else:
-            blocks[tuple(in_the_way)].append(node.name)
-
-    # A required node outweighs all others together, so no plan can do without it.
-    def weight(nodes: Sequence[str]) -> int:
-        return len(nodes) + len(usable) * len(demand.required.intersection(nodes))
-
-    obtainable = {node for nodes in blocks.values() for node in nodes}
-    if len(obtainable) < demand.nodes or not demand.required <= obtainable:
-        return Shortfall(demand.nodes, len(usable), len(obtainable), tuple(sorted(protected)))
-    free = blocks.pop((), [])
-    need = demand.nodes + len(usable) * len(demand.required) - weight(free)
-    members = list(blocks)
-    asleep = {node.name for node in usable if node.asleep}
-    candidates = [
-        _candidate(str(index), weight(blocks[jobs]), [prices[job] for job in jobs])
-        for index, jobs in enumerate(members)
-    ]
-
-    def carry_out(plan: Plan) -> Clearing:
-        freed = [node for victim in plan.victims for node in blocks[members[int(victim.id)]]]
-        by_merit = sorted(free + freed, key=lambda n: (n not in demand.required, n in asleep))
-        nodes = by_merit[: demand.nodes]
-        victims: dict[str, str] = {}
-        for victim in plan.victims:
-            for job in members[int(victim.id)]:
-                saves = victim.action == SAVE and _saving_pays(prices[job])
-                victims[job] = SAVE if saves else victims.get(job, KILL)
-        # A job in several chosen blocks was priced in each, but is evicted once.
-        loss = sum(loss_of(prices[job], action) for job, action in victims.items())
-        seconds = sum(prices[job].save_s or 0 for job in victims if victims[job] == SAVE)
-        return Clearing(tuple(nodes), victims, loss, seconds)
-
-    node_counts = 1 + demand.nodes - len(demand.required)
-    clearings = [carry_out(plan) for plan in _plans(candidates, need, node_counts, budget_s)]
-    best = min(clearings, key=lambda c: (c.loss, c.seconds))
-    rivals = members if len(demand.required) < demand.nodes else []
-    spared = {job for jobs in rivals for job in jobs} - best.victims.keys()
-    curve = tuple((clearing.seconds, clearing.loss) for clearing in clearings)
-    return replace(best, curve=curve, spared=tuple(sorted(spared)))
+    clearing_s: float,
+) -> Iterator[_Place]:
+    occupants = occupants_of(jobs)
+    for partition in filter(None, map(machine.partitions.get, demand.partitions)):
+        latest = latest_starts(demand, partition, machine, now)
+        budgets_s = {node: at - now - clearing_s for node, at in latest.items()}
+        for constraint in constraints(demand.constraint):
+            nodes = usable_nodes(replace(demand, constraint=constraint), partition)
+            # A quicker plan can have nodes that a slower one would hold into a reservation.
+            limits_s = [min(budgets_s.get(node.name, budget_s), budget_s) for node in nodes]
+            for limit_s in sorted({budget_s, *(math.floor(s) for s in limits_s if s >= 0)}):
+                in_time = [node for node, s in zip(nodes, limits_s, strict=True) if s >= limit_s]
+                obstacles = Obstacles(demand, partition, in_time, machine, occupants)
+                yield _Place(obstacles, limit_s, budgets_s)
 
 
-def _plans(
-    candidates: Sequence[Candidate], need: int, node_counts: int, budget_s: int
-) -> Sequence[Plan]:
-    """Exact, unless that would take longer than an urgent job can wait.
-
-    Then time is counted in coarser units, with each save rounded up, so the plans still fit.
-    """
-    budget_s = min(budget_s, sum(o.seconds for c in candidates for o in c.options))
-    node_counts = min(node_counts, 2 ** min(len(candidates), 30))
-    unit_s = max(1, math.ceil(len(candidates) * node_counts * budget_s / _MAX_TABLE_CELLS))
-    coarse = [
-        replace(c, options=tuple(replace(o, seconds=-(-o.seconds // unit_s)) for o in c.options))
-        for c in candidates
-    ]
-    return cheapest_plans(coarse, need, budget_s // unit_s)
+def _cost(price: Price) -> Cost:
+    if price.save_s is None or not _saving_pays(price):
+        return Cost(price.kill_loss)
+    return Cost(price.kill_loss, price.save_loss, price.save_s)
 
 
 def loss_of(price: Price, action: str) -> float:
@@ -156,14 +160,6 @@ def loss_of(price: Price, action: str) -> float:
 
 def _saving_pays(price: Price) -> bool:
     return loss_of(price, SAVE) < price.kill_loss
-
-
-def _candidate(name: str, nodes: int, prices: Sequence[Price]) -> Candidate:
-    savers = [price for price in prices if _saving_pays(price)]
-    seconds = sum(price.save_s or 0 for price in savers)
-    save = Option(SAVE, seconds, sum(loss_of(price, SAVE) for price in prices))
-    kill_loss = sum(price.kill_loss for price in prices)
-    return Candidate(name, nodes, kill_loss, (save,) if savers else ())
 
 
 def _lower_edge(points: Sequence[tuple[int, float]]) -> tuple[tuple[int, float], ...]:
@@ -178,7 +174,7 @@ def _ask_where_time_is_left(
     clearing: Clearing, prices: Mapping[str, Price], budget_s: int
 ) -> Clearing:
     """Let victims save that the plan would kill. The plan's loss does not count on it."""
-    victims, spare_s = dict(clearing.victims), budget_s - clearing.seconds
+    victims, spare_s = dict(clearing.victims), budget_s - clearing.saving_s
     for job, action in clearing.victims.items():
         price = prices[job]
         if action == SAVE or price.save_s is None:

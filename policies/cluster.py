@@ -39,6 +39,11 @@ class Job:
     batch: bool = True
     requeueable: bool = True
     request: Request = Request()
+    # How much of each of its nodes it holds, on average, of the resource of which it holds most.
+    share: float = 1
+    # `user` or `mcs`, where it shares nodes only with its user's jobs or those of its label.
+    shares_with: str = ""
+    mcs_label: str = ""
 
     @property
     def nodes(self) -> frozenset[str]:
@@ -55,15 +60,6 @@ class Resources:
     # Sockets, cores a socket and threads a core; zero where a job does not care.
     layout: tuple[int, int, int] = (0, 0, 0)
 
-    def covers(self, wanted: "Resources") -> bool:
-        return (
-            self.cpus >= wanted.cpus
-            and self.memory_mb >= wanted.memory_mb
-            and self.disk_mb >= wanted.disk_mb
-            and all(have >= want for have, want in zip(self.layout, wanted.layout, strict=True))
-            and all(self.gres.get(name, 0) >= count for name, count in wanted.gres.items())
-        )
-
 
 @dataclass(frozen=True)
 class Node:
@@ -74,6 +70,8 @@ class Node:
     features: frozenset[str] = frozenset()
     total: Resources = Resources()
     free: Resources = Resources()
+    # The leaf switch, where Slurm knows the topology.
+    switch: str = ""
 
 
 @dataclass(frozen=True)
@@ -86,6 +84,9 @@ class Partition:
     max_time_s: float | None = None
     min_nodes: int = 0
     max_nodes: int | None = None
+    exclusive_user: bool = False
+    # How far past its limit a job may run.
+    over_time_s: float = 0
 
 
 @dataclass(frozen=True)
@@ -100,11 +101,13 @@ class Reservation:
 class Machine:
     partitions: Mapping[str, Partition]
     reservations: tuple[Reservation, ...] = ()
+    # By job and node, for the jobs that share a node.
+    holdings: Mapping[str, Mapping[str, Resources]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What a pending job needs of the machine. policies/shapes.py spreads it over nodes."""
+    """What a pending job needs of the machine. policies/needs.py says what of each node."""
 
     # The fewest that will do.
     nodes: int
@@ -118,15 +121,25 @@ class Demand:
     max_tasks_per_socket: int | None = None
     max_tasks_per_core: int | None = None
     memory_per_cpu_mb: int = 0
+    cpus_per_gpu: int = 0
+    memory_per_gpu_mb: int = 0
     gres_per_task: Mapping[str, int] = field(default_factory=dict)
     gres_in_all: Mapping[str, int] = field(default_factory=dict)
     # Whether its deadline leaves time for a node to boot.
     waits_for_boot: bool = False
     waiting_since: float | None = None
     exclusive: bool = True
+    # As for a job.
+    shares_with: str = ""
+    uid: int = 0
+    mcs_label: str = ""
+    # Whether its CPUs must be those beside its GPUs.
+    bound_to_gres: bool = False
     constraint: str = ""
     required: frozenset[str] = frozenset()
     excluded: frozenset[str] = frozenset()
     contiguous: bool = False
+    # A wish, for which Slurm would hold it back for a while.
+    max_switches: int | None = None
     time_limit_s: float | None = None
     licenses: Mapping[str, int] = field(default_factory=dict)

@@ -68,6 +68,16 @@ class Curve:
         loss = self.plans[-1].loss if self.plans else 0
         return max(0.0, 1 - self.bounds[-1] / loss) if loss else 0.0
 
+    def joined(self, other: "Curve") -> "Curve":
+        """The better plans of two curves for one problem. Only the last bound is kept."""
+        plans: list[Plan] = []
+        for plan in sorted(
+            self.plans + other.plans, key=lambda p: (p.seconds, p.loss, len(p.victims))
+        ):
+            if not plans or _is_less(plan.loss, plans[-1].loss):
+                plans.append(plan)
+        return Curve(tuple(plans), (max(self.bounds[-1], other.bounds[-1]),) * len(plans), False)
+
 
 def cheapest_plans(candidates: Sequence[Candidate], need: int, deadline_s: int) -> Sequence[Plan]:
     """One plan wherever the least loss drops as the deadline grows from 0 to `deadline_s`.

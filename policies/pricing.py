@@ -48,6 +48,7 @@ class Price:
     requeueable: bool
     # Whether `save_s` ends with the capture.
     flushes_behind: bool = False
+    share: float = 1
 
 
 def time_to_save_s(standing: Standing, terms: SaveTerms) -> int:
@@ -67,7 +68,7 @@ def price(job: Job, standing: Standing, terms: SaveTerms, now: float) -> Price:
     # Nothing will resume a job that cannot be requeued, so its checkpoints lower no loss.
     durable_at = standing.durable_at if job.requeueable else None
     unsaved_s = max(0.0, now - max(started_at, durable_at or started_at))
-    kill_loss = nodes * unsaved_s
+    kill_loss = nodes * job.share * unsaved_s
     trust = _FIRST_TRUST * _TRUST_AFTER_MISS**standing.misses
     # Only a job that will start again can be held until it is durable.
     behind = standing.askable and standing.flushes_behind and job.requeueable
@@ -77,7 +78,7 @@ def price(job: Job, standing: Standing, terms: SaveTerms, now: float) -> Price:
     save_s = _allowed_s(measured_s, terms) if standing.askable else None
     save_loss = None
     if save_s is not None and job.requeueable:
-        save_loss = nodes * save_s + (1 - trust) * kill_loss
+        save_loss = nodes * job.share * save_s + (1 - trust) * kill_loss
     return Price(
         nodes=nodes,
         unsaved_s=unsaved_s,
@@ -89,4 +90,5 @@ def price(job: Job, standing: Standing, terms: SaveTerms, now: float) -> Price:
         trust=trust,
         requeueable=job.requeueable,
         flushes_behind=behind,
+        share=job.share,
     )

@@ -35,11 +35,8 @@ def _allows(listed: Sequence[str], *names: str) -> bool:
     return ANY in listed or all(name in listed for name in names)
 
 
-def why_not_urgent(
-    job: Job, nodes: int, nodes_held: int, rules: Sequence[UrgentRule]
-) -> str | None:
-    """`nodes_held` is what the user's other urgent jobs have, so splitting a job wins nothing."""
-    matching = [
+def _matching(job: Job, rules: Sequence[UrgentRule]) -> list[UrgentRule]:
+    return [
         rule
         for rule in rules
         if _allows(rule.users, job.user)
@@ -47,13 +44,26 @@ def why_not_urgent(
         and _allows(rule.qos, job.qos)
         and _allows(rule.partitions, *job.partitions)
     ]
+
+
+def most_nodes(job: Job, rules: Sequence[UrgentRule]) -> int:
+    """For it and its user's other urgent jobs together."""
+    deadline_s = job.request.urgent_s or 0
+    in_time = (rule for rule in _matching(job, rules) if deadline_s >= rule.min_deadline_s)
+    return max((rule.max_nodes for rule in in_time), default=0)
+
+
+def why_not_urgent(
+    job: Job, nodes: int, nodes_held: int, rules: Sequence[UrgentRule]
+) -> str | None:
+    """`nodes_held` is what the user's other urgent jobs have, so splitting a job wins nothing."""
+    matching = _matching(job, rules)
     if not matching:
         return "no [[urgent]] rule of the site covers its user, account, QOS and partition"
-    in_time = [rule for rule in matching if (job.request.urgent_s or 0) >= rule.min_deadline_s]
-    if not in_time:
-        shortest_s = min(rule.min_deadline_s for rule in matching)
+    shortest_s = min(rule.min_deadline_s for rule in matching)
+    if (job.request.urgent_s or 0) < shortest_s:
         return f"the shortest deadline that the site allows it is {format_time(shortest_s)}"
-    most = max(rule.max_nodes for rule in in_time)
+    most = most_nodes(job, rules)
     if nodes + nodes_held > most:
         return (
             f"it needs {nodes} or more nodes, its user's other urgent jobs hold {nodes_held}, "

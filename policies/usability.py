@@ -36,39 +36,54 @@ def why_blocked(job: Job, now: float) -> str | None:
 def why_unplannable(demand: Demand, free_licenses: Mapping[str, int]) -> str | None:
     if demand.contiguous:
         return "Moorage cannot plan for --contiguous"
-    if re.search(r"[\[*]", demand.constraint):
-        return "Moorage cannot plan for a --constraint with brackets or counts"
+    if "*" in demand.constraint or len(re.findall(r"\[", demand.constraint)) > 1:
+        return "Moorage cannot plan for a --constraint with counts, or with several brackets"
     for name, count in demand.licenses.items():
         if free_licenses.get(name, 0) < count:
             return f"it needs {count} of licence {name}, and {free_licenses.get(name, 0)} are free"
     return None
 
 
-def usable_nodes(demand: Demand, partition: Partition, machine: Machine, now: float) -> list[Node]:
-    """The partition's nodes on which the job could run to its end, were they empty."""
-    limit_s = demand.time_limit_s or partition.max_time_s or math.inf
-    if not partition.up or limit_s > (partition.max_time_s or math.inf):
+def constraints(constraint: str) -> list[str]:
+    """`[a|b]` asks for one feature on all nodes, so each is a constraint of its own."""
+    if not (match := re.search(r"\[([^][]*)\]", constraint)):
+        return [constraint]
+    options = re.split(r"\|(?![^(]*\))", match[1])
+    return [f"{constraint[: match.start()]}({each}){constraint[match.end() :]}" for each in options]
+
+
+def usable_nodes(demand: Demand, partition: Partition) -> list[Node]:
+    """The partition's nodes that are up and of a kind that the job asks for."""
+    if not partition.up or _limit_s(demand, partition) > (partition.max_time_s or math.inf):
         return []
-    barred = demand.excluded.union(
-        *(r.nodes for r in machine.reservations if r.starts_at < now + limit_s and r.ends_at >= now)
-    )
+    wanted = demand.per_node
+    suited = {f: satisfies(f, demand.constraint) for f in {n.features for n in partition.nodes}}
     return [
         node
         for node in partition.nodes
         if node.up
         and (demand.waits_for_boot or not node.asleep)
-        and node.name not in barred
-        and node.total.covers(demand.per_node)
-        and satisfies(node.features, demand.constraint)
+        and node.name not in demand.excluded
+        and suited[node.features]
+        and node.total.disk_mb >= wanted.disk_mb
+        and all(have >= want for have, want in zip(node.total.layout, wanted.layout, strict=True))
     ]
 
 
-def fits_beside_others(demand: Demand, partition: Partition, node: Node) -> bool:
-    if demand.exclusive or partition.exclusive:
-        return False
-    if demand.per_node.memory_mb == 0 and node.free.memory_mb < node.total.memory_mb:
-        return False
-    return node.free.covers(demand.per_node)
+def latest_starts(
+    demand: Demand, partition: Partition, machine: Machine, now: float
+) -> dict[str, float]:
+    """For each node that is or will be reserved: until when the job could start and end in time."""
+    latest: dict[str, float] = {}
+    limit_s = _limit_s(demand, partition)
+    for reservation in machine.reservations:
+        for node in reservation.nodes if reservation.ends_at >= now else ():
+            latest[node] = min(latest.get(node, math.inf), reservation.starts_at - limit_s)
+    return latest
+
+
+def _limit_s(demand: Demand, partition: Partition) -> float:
+    return demand.time_limit_s or partition.max_time_s or math.inf
 
 
 def satisfies(features: frozenset[str], constraint: str) -> bool:

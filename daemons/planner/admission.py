@@ -1,7 +1,9 @@
 """Decides, for each pending urgent job, whether a hand-over begins, and records why not."""
 
 import contextlib
+import math
 from collections import Counter
+from dataclasses import replace
 
 from moorage.daemons.planner import explain
 from moorage.daemons.planner.handovers import MAX_FAILED_HANDOVERS, Handovers
@@ -90,12 +92,14 @@ class Admission:
 
     def consider(self, survey: Survey, job: Job) -> bool:
         """Whether a hand-over was begun."""
-        demand = self._queries.demand(job)
+        demand = self._handovers.demand(job)
         licenses = self._queries.free_licenses() if demand.licenses else {}
         if obstacle := why_unplannable(demand, licenses):
             return self._wait(job, f"{CANNOT}: {obstacle}")
         deadline = survey.deadline_of(job)
-        clearing = survey.clear(demand, self._queries.machine(), deadline)
+        most = min(demand.max_nodes or math.inf, max(1, survey.nodes_allowed(job)))
+        machine = self._queries.machine(survey.jobs.values())
+        clearing = survey.clear(replace(demand, max_nodes=int(most)), machine, deadline)
         nodes = clearing.need if isinstance(clearing, Shortfall) else len(clearing.nodes)
         if refusal := survey.why_not_urgent(job, nodes):
             return self._wait(job, f"it may not preempt: {refusal}")

@@ -106,7 +106,11 @@ class Planner:
         self._reconcile(survey)
         if acting:
             survey = self._look()
+        # Leases are not renewed during planning. Jobs left over are due again shortly.
+        until = time.monotonic() + self._config.preemption.lease / 4
         for job in self._admission.due(survey):
+            if time.monotonic() > until:
+                break
             with self._attempt(job.id):
                 if self._admission.consider(survey, job):
                     survey = self._look()
@@ -127,12 +131,13 @@ class Planner:
         state, now = survey.state, time.time()
         moments = [now + self._config.planner.poll, self._limits.next_notice_at]
         moments += [h.cutoff for h in state.handovers.values() if h.cutoff > survey.now]
+        moments += [h.notice_at for h in state.handovers.values() if h.notice_at > survey.now]
         moments += [e.deadline for e in state.evictions.values() if e.deadline > survey.now]
         moments += [self._admission.next_look_at, self._rehearsals.next_deadline]
         leaving = (e.stage != "marked" and not e.is_flushing for e in state.evictions.values())
-        if state.handovers or any(leaving):
+        if any(h.stage != "waiting" for h in state.handovers.values()) or any(leaving):
             moments.append(now + _HANDOVER_POLL_S)
-        if state.evictions or state.releases:
+        if state.evictions or state.releases or state.handovers:
             # Well within the lease, or a mark could lapse between two steps.
             moments.append(now + min(_NOTICE_POLL_S, self._config.preemption.lease / 4))
         return max(0.01, min(filter(None, moments)) - now)

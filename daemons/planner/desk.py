@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 
 import msgspec
 
@@ -15,7 +16,8 @@ from moorage.daemons.planner.state import Eviction, Handover, Journal
 from moorage.daemons.planner.survey import Survey
 from moorage.errors import BadInputError, MoorageError
 from moorage.policies.clearing import Shortfall
-from moorage.policies.cluster import Demand, Job
+from moorage.policies.cluster import Demand, Job, Machine
+from moorage.policies.usability import why_unplannable
 from moorage.protocol import questions
 from moorage.slurm.queries import Queries
 from moorage.slurm.values import hostlist
@@ -138,8 +140,14 @@ class Desk:
             raise MoorageError(f"job {job_id} cannot rehearse: it has ended")
         return job
 
-    def _quote(self, survey: Survey, asked: questions.AskPlan) -> questions.Quote:
-        machine = self._queries.machine()
+    def _asked_for(self, survey: Survey, asked: questions.AskPlan, machine: Machine) -> Demand:
+        if asked.job is not None:
+            job = survey.jobs.get(asked.job)
+            if job is None or job.state != "PENDING" or len(job.parts) > 1:
+                raise BadInputError(
+                    f"--job={asked.job}: not a single pending job; submit one with sbatch --hold"
+                )
+            return replace(self._queries.demand(job), waiting_since=None)
         names = [
             partition.name
             for partition in machine.partitions.values()
@@ -150,16 +158,23 @@ class Desk:
             raise BadInputError(
                 f"--partition={printable(asked.partition or '')}: write one of {known}"
             )
+        return Demand(asked.nodes, tuple(names))
+
+    def _quote(self, survey: Survey, asked: questions.AskPlan) -> questions.Quote:
+        machine = self._queries.machine(survey.jobs.values())
+        demand = self._asked_for(survey, asked, machine)
+        licenses = self._queries.free_licenses() if demand.licenses else {}
+        if obstacle := why_unplannable(demand, licenses):
+            return questions.Quote(False, obstacle)
         started = time.perf_counter()
-        demand = Demand(asked.nodes, tuple(names))
-        clearing = survey.clear(demand, machine, survey.now + asked.within_s)
+        clearing = survey.clear(demand, machine, survey.now + asked.within_s, whole_curve=True)
         solve_s = time.perf_counter() - started
         if isinstance(clearing, Shortfall):
             return questions.Quote(
                 False, explain.shortfall(survey, clearing), solve_seconds=solve_s
             )
         # The curve is in time until the start, as --within and --urgent are.
-        clearing_s = round(survey.clearing_s) if clearing.victims else 0
+        clearing_s = round(survey.clearing_s) if clearing.victims or clearing.awaited else 0
         summary = explain.plan(clearing)
         if asked.within_s < clearing_s:
             summary += (
@@ -180,6 +195,8 @@ class Desk:
                 for seconds, loss in clearing.curve
             ),
             solve_seconds=solve_s,
+            awaited=tuple(clearing.awaited),
+            gap=clearing.gap,
         )
 
 
@@ -214,6 +231,9 @@ def _victim_state(eviction: Eviction | None) -> str:
 
 def _handing_over(handover: Handover) -> str:
     nodes = hostlist(handover.nodes)
+    if handover.stage == "waiting":
+        stopped_by = max(each.stopped_by for each in handover.awaited.values())
+        return f"{nodes} reserved; it starts {explain.awaiting(list(handover.awaited), stopped_by)}"
     if handover.stage == "saving":
         return f"{nodes} reserved; victims have until {format_clock(handover.cutoff)} to save"
     return f"{nodes} reserved; waiting for Slurm to start it there"
@@ -242,6 +262,9 @@ def _summary(survey: Survey, job: Job) -> str:
         return f"it is captured, and held until the flush on {nodes} has made it durable"
     if job.state != "RUNNING":
         return f"it is {state}"
+    for waiting in survey.state.handovers.values():
+        if job.id in waiting.awaited:
+            return f"it is left to end by itself; urgent job {waiting.job} then has its place"
     if eviction:
         return f"it is {_victim_state(eviction)} {eviction.cause}"
     if protection := survey.why_protected(job):

@@ -1,9 +1,13 @@
 """The planner's decisions as sentences, with their numbers."""
 
+import math
+from collections.abc import Sequence
+
 from moorage.daemons.planner.state import Eviction
 from moorage.daemons.planner.survey import Survey
 from moorage.policies.clearing import SAVE, Clearing, Shortfall, loss_of
 from moorage.policies.cluster import Job
+from moorage.policies.needs import TASKS
 from moorage.policies.pricing import Price
 from moorage.slurm.values import hostlist
 from moorage.units import format_clock, format_count, format_time, format_work
@@ -21,6 +25,8 @@ def price(priced: Price) -> str:
     else:
         since = f"no checkpoint since it started {age} ago"
     nodes = format_count(priced.nodes, "node")
+    if priced.share < 1:
+        nodes = f"{priced.share:.0%} of {nodes}"
     text = f"{nodes}, {since}; a kill loses {format_work(priced.kill_loss)}"
     if priced.save_s is not None and priced.save_loss is not None:
         source = "measured, with margin" if priced.measured else "the site's default"
@@ -49,25 +55,49 @@ def choice(survey: Survey, clearing: Clearing, victim: str) -> str:
     cheapest = sorted(spared, key=lambda job: loss_of(spared[job], SAVE))[:_NAMED]
     if not cheapest:
         return f"{text}. No other job could have been chosen"
+    if clearing.gap:
+        text += f". The plan is {_gap(clearing)}"
+    elif survey.config.preemption.delay_price:
+        text += ". No plan without it costs less, with delay at the site's price"
+    else:
+        text += ". No plan without it loses less"
     if survey.settings.private_jobs:
-        return f"{text}. No plan without it loses less"
-    others = "; ".join(f"job {job} ({price(spared[job])})" for job in cheapest)
-    return f"{text}. No plan without it loses less. Passed over: {others}"
+        return text
+    return f"{text}. Passed over: " + "; ".join(f"job {j} ({price(spared[j])})" for j in cheapest)
 
 
 def plan(clearing: Clearing) -> str:
     nodes = hostlist(clearing.nodes)
-    if not clearing.victims:
-        return f"{nodes} can be had without evicting anyone"
-    victims = ", ".join(f"{job} ({action})" for job, action in clearing.victims.items())
-    return f"free {nodes} by evicting {victims}, at a loss of {format_work(clearing.loss)}"
+    if clearing.switches > 1:
+        nodes += f" (on {clearing.switches} switches)"
+    if clearing.victims:
+        victims = ", ".join(f"{job} ({action})" for job, action in clearing.victims.items())
+        text = f"free {nodes} by evicting {victims}, at a loss of {format_work(clearing.loss)}"
+    else:
+        text = f"{nodes} can be had without evicting anyone"
+    if clearing.awaited:
+        text += f", {awaiting(list(clearing.awaited), max(clearing.awaited.values()))}"
+    return f"{text}; this is {_gap(clearing)}" if clearing.gap else text
+
+
+def awaiting(jobs: Sequence[str], stopped_by: float) -> str:
+    who = f"job {jobs[0]} has" if len(jobs) == 1 else f"jobs {', '.join(jobs)} have"
+    return f"once {who} ended, by {format_clock(stopped_by)} at the latest"
+
+
+def _gap(clearing: Clearing) -> str:
+    share = math.ceil(clearing.gap * 1000) / 1000
+    return f"the best found in the time for planning, with a gap of at most {share:.1%}"
 
 
 def shortfall(survey: Survey, lack: Shortfall) -> str:
     text = f"it needs {format_count(lack.need, 'node')}"
     if lack.usable < lack.need:
         return f"{text}, and only {lack.usable} that suit it are up and not reserved"
-    if lack.obtainable >= lack.need:
+    if lack.lacking:
+        what = lack.lacking if lack.lacking == TASKS else f"count of {lack.lacking}"
+        text += f" or more, and those that can be freed have no room for its {what}"
+    elif lack.obtainable >= lack.need:
         text += ", and one that it asks for by name cannot be freed"
     else:
         text += f", and only {lack.obtainable} can be freed"

@@ -5,17 +5,25 @@ goes on where the last one stopped.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from moorage.daemons.planner import explain
 from moorage.daemons.planner.evictions import Evictions, needs_renewal
-from moorage.daemons.planner.state import Handover, Journal, Victim
+from moorage.daemons.planner.setbacks import (
+    START_WITHIN_S,
+    escaped_job,
+    is_crowded_out,
+    lost_nodes,
+    must_go_elsewhere,
+    on_nodes,
+    still_awaited,
+)
+from moorage.daemons.planner.state import Awaited, Handover, Journal, Victim
 from moorage.daemons.planner.survey import Survey
 from moorage.policies.clearing import SAVE, Clearing
 from moorage.policies.cluster import Demand, Job, Machine
-from moorage.policies.shapes import shapes
-from moorage.policies.usability import usable_nodes, why_blocked
+from moorage.policies.usability import why_blocked
 from moorage.slurm.actions import RESERVATION_PREFIX, Actions, reservation_for
 from moorage.slurm.commands import SlurmError
 from moorage.slurm.queries import Queries
@@ -24,12 +32,10 @@ from moorage.units import format_clock, format_time
 
 # After this many hand-overs that did not start it, a job is left to Slurm.
 MAX_FAILED_HANDOVERS = 3
-# Slurm's full scheduling pass runs once a minute by default.
-_START_WITHIN_S = 75
 _CLEAR_WITHIN_S = 900
 _CHECK_EVERY_S = 3
-# Room for a new plan, and for saves whose time has not been measured.
-_REPLAN_S = 30
+# For planning again after a wait, so that the saves still fit.
+_NOTICE_MARGIN_S = 5
 
 
 class Handovers:
@@ -72,18 +78,55 @@ class Handovers:
         self._actions.reserve(name, planned.nodes, job.uid, self._lease_s)
         self._actions.attach(job.id, name)
 
+        if demand.max_switches and planned.switches > demand.max_switches:
+            # Slurm would keep it off the freed nodes for minutes.
+            self._actions.allow_switches(job.id, planned.switches)
+            self._journal.record(
+                job.id, f"--switches is raised to {planned.switches}, to be on time"
+            )
+        handover.gap = planned.gap
         # Jobs may have started on the nodes before the reservation took hold; none can now.
-        machine, survey = self._machine_without(name), self._look()
-        exact = replace(demand, required=frozenset(planned.nodes), max_nodes=len(planned.nodes))
-        clearing = survey.clear(exact, machine, deadline)
-        fresh = survey.jobs.get(job.id)
+        self._choose_victims(handover, demand, planned.spared)
+
+    def demand(self, job: Job) -> Demand:
+        demand = self._queries.demand(job)
+        return (
+            replace(demand, exclusive=True)
+            if self._journal.history(job).needs_empty_nodes
+            else demand
+        )
+
+    def _choose_victims(
+        self, handover: Handover, demand: Demand, spared: Sequence[str] = ()
+    ) -> None:
+        """Plan again on the reserved nodes, and tell the victims unless it is too early."""
+        survey = self._look()
+        machine = self._machine(survey, handover)
+        clearing = survey.clear(on_nodes(demand, handover), machine, handover.deadline)
+        fresh = survey.jobs.get(handover.job)
         if fresh is None or fresh.state != "PENDING":
             self._finish(handover, fresh)
-        elif not isinstance(clearing, Clearing):
-            self._close(handover, "its nodes were taken while they were being reserved")
+            return
+        if not isinstance(clearing, Clearing):
+            self._close(handover, "its nodes can no longer be freed in time")
+            return
+        others = {job for job in (*spared, *clearing.spared) if job in survey.jobs}
+        clearing = replace(
+            clearing,
+            spared=tuple(sorted(others - clearing.victims.keys())),
+            gap=max(handover.gap, clearing.gap),
+        )
+        self._journal.record(handover.job, f"plan: {explain.plan(clearing)}")
+        handover.awaited = {
+            job: Awaited(survey.jobs[job].restarts, survey.jobs[job].ends_at or 0, stopped_by)
+            for job, stopped_by in clearing.awaited.items()
+        }
+        handover.notice_at = _notice_at(survey, clearing)
+        if handover.notice_at > survey.now:
+            handover.stage, handover.checked_at = "waiting", survey.now
+            self._journal.save()
         else:
-            spared = [j for j in planned.spared if j in survey.jobs and j not in clearing.victims]
-            self._mark_victims(survey, handover, replace(clearing, spared=tuple(spared)))
+            self._mark_victims(survey, handover, clearing)
             self.advance(survey, handover)
 
     def advance(self, survey: Survey, handover: Handover) -> None:
@@ -96,22 +139,33 @@ class Handovers:
             self._close(handover, "its reservation was interrupted")
         elif survey.now > handover.expires_at or job.reservation != reservation_for(job.id):
             self._close(handover, "its reservation ran out or was taken away")
-        elif obstacle := why_blocked(job, survey.now) or _escaped_victim(survey, handover):
+        elif obstacle := why_blocked(job, survey.now) or escaped_job(survey, handover):
             self._close(handover, obstacle)
         elif self._renew(survey, handover):
             if survey.now > handover.deadline:
                 self._journal.record(job.id, "its deadline has passed; the hand-over goes on")
             if handover.stage == "starting":
                 self._await_start(survey, handover, job)
-            elif survey.now >= handover.cutoff or not self._someone_is_saving(handover):
+            elif handover.stage == "waiting":
+                self._await_ends(survey, handover, job)
+            elif not still_awaited(survey, handover) and (
+                survey.now >= handover.cutoff or not self._someone_is_saving(handover)
+            ):
                 self._evict(survey, handover, job)
+
+    def _await_ends(self, survey: Survey, handover: Handover, job: Job) -> None:
+        if survey.now >= handover.notice_at or not still_awaited(survey, handover):
+            self._choose_victims(handover, self.demand(job))
+        elif survey.now > handover.checked_at + survey.config.planner.poll:
+            handover.checked_at = survey.now
+            if lost := lost_nodes(survey, handover, *self._read_again(survey, handover, job)):
+                self._close(handover, lost)
 
     def _mark_victims(self, survey: Survey, handover: Handover, clearing: Clearing) -> None:
         # However far the deadline, those who have saved do not idle for longer than the site's cap.
         longest_s = max(survey.config.saves.max_time, clearing.seconds)
-        handover.cutoff = survey.now + min(survey.budget_s(handover.deadline), longest_s)
+        handover.cutoff = survey.now + min(clearing.budget_s, longest_s)
         handover.stage = "saving"
-        self._journal.record(handover.job, f"plan: {explain.plan(clearing)}")
         cause = _cause(handover)
         for victim, action in clearing.victims.items():
             job = survey.jobs[victim]
@@ -144,7 +198,7 @@ class Handovers:
     def _evict(self, survey: Survey, handover: Handover, job: Job) -> None:
         victims = [v for v, each in handover.victims.items() if survey.attempt(v, each.restarts)]
         if victims:
-            if obstacle := _lost_nodes(survey, handover, *self._read_again(job)):
+            if obstacle := lost_nodes(survey, handover, *self._read_again(survey, handover, job)):
                 self._close(handover, obstacle)
                 return
             handover.stage = "evicting"
@@ -177,12 +231,17 @@ class Handovers:
             return
         handover.checked_at = survey.now
         stuck = [other.id for other in leaving if survey.is_stuck(other)]
-        demand, machine = self._read_again(job)
-        if lost := _lost_nodes(survey, handover, demand, machine):
+        demand, machine = self._read_again(survey, handover, job)
+        if lost := lost_nodes(survey, handover, demand, machine):
             self._close(handover, lost)
-        elif stuck and _must_go_elsewhere(survey, handover, demand, machine):
+        elif stuck and must_go_elsewhere(survey, handover, demand, machine):
             self._close(handover, f"job {stuck[0]} is stuck completing on its nodes")
-        elif survey.now > handover.busy_at + _START_WITHIN_S:
+        elif is_crowded_out(survey, handover) and not self._journal.history(job).needs_empty_nodes:
+            self._journal.history(job).needs_empty_nodes = True
+            self._close(
+                handover, "Slurm did not start it beside other jobs, so it gets empty nodes"
+            )
+        elif survey.now > handover.busy_at + START_WITHIN_S:
             # The cause is unknown, so more victims would probably be wasted too.
             self._journal.history(job).failed_handovers = MAX_FAILED_HANDOVERS
             self._close(handover, f"Slurm did not start it on the freed nodes ({job.reason})")
@@ -204,7 +263,7 @@ class Handovers:
             history = self._journal.state.jobs.get(handover.job)
             if history and handover.stage in ("evicting", "starting") and handover.victims:
                 history.failed_handovers += 1
-        handover.stage, handover.victims = "closing", {}
+        handover.stage, handover.victims, handover.awaited = "closing", {}, {}
         self._journal.save()
         # It may have ended, or never have been attached.
         with contextlib.suppress(SlurmError):
@@ -212,50 +271,24 @@ class Handovers:
         self._actions.unreserve(reservation_for(handover.job))
         del self._all[handover.job]
 
-    def _read_again(self, job: Job) -> tuple[Demand, Machine]:
-        return self._queries.demand(job), self._machine_without(reservation_for(job.id))
+    def _read_again(self, survey: Survey, handover: Handover, job: Job) -> tuple[Demand, Machine]:
+        return self.demand(job), self._machine(survey, handover)
 
-    def _machine_without(self, reservation: str) -> Machine:
-        machine = self._queries.machine()
-        others = tuple(each for each in machine.reservations if each.name != reservation)
-        return replace(machine, reservations=others)
-
-
-def _lost_nodes(survey: Survey, handover: Handover, demand: Demand, machine: Machine) -> str | None:
-    """What has changed since planning, so that these nodes would not start the job."""
-    reserved = set(handover.nodes)
-    losses = [
-        reserved - {node.name for node in usable_nodes(shape, partition, machine, survey.now)}
-        for partition in filter(None, map(machine.partitions.get, demand.partitions))
-        for shape in shapes(replace(demand, waits_for_boot=True), partition)
-        if shape.nodes == len(reserved) and shape.required <= reserved
-    ]
-    if not losses:
-        return "its request has changed"
-    lost = min(losses, key=len)
-    return f"it can no longer use {hostlist(lost)}" if lost else None
+    def _machine(self, survey: Survey, handover: Handover) -> Machine:
+        """Without the hand-over's own reservation."""
+        machine, own = self._queries.machine(survey.jobs.values()), reservation_for(handover.job)
+        return replace(
+            machine, reservations=tuple(r for r in machine.reservations if r.name != own)
+        )
 
 
-def _must_go_elsewhere(
-    survey: Survey, handover: Handover, demand: Demand, machine: Machine
-) -> bool:
-    other = survey.clear(demand, machine, handover.deadline)
-    if not isinstance(other, Clearing):
-        return False
-    # More victims are a last resort, taken while they still have the time to save.
-    last_moment = survey.budget_s(handover.deadline) <= other.seconds + _REPLAN_S
-    return last_moment or not other.victims or survey.now > handover.busy_at
-
-
-def _escaped_victim(survey: Survey, handover: Handover) -> str | None:
-    for victim, each in handover.victims.items():
-        if job := survey.attempt(victim, each.restarts):
-            eviction = survey.state.evictions.get(victim)
-            if eviction is None:
-                return f"the notice to job {victim} ran out"
-            if not eviction.cancel and not job.requeueable:
-                return f"job {victim} can no longer be requeued"
-    return None
+def _notice_at(survey: Survey, clearing: Clearing) -> float:
+    """Victims work on while other jobs are awaited, until they need the time left to save."""
+    if not clearing.awaited:
+        return 0
+    savers = (survey.jobs[job] for job, action in clearing.victims.items() if action == SAVE)
+    saves_s = sum(survey.price(job).save_s or 0 for job in savers)
+    return max(clearing.awaited.values()) - (saves_s + _NOTICE_MARGIN_S if saves_s else 0)
 
 
 def _cause(handover: Handover) -> str:

@@ -28,12 +28,21 @@ class Victim(msgspec.Struct):
     action: str
 
 
+class Awaited(msgspec.Struct):
+    """A job that is left to end by itself."""
+
+    restarts: int
+    # The end of its time limit as it was planned on, and when Slurm will have stopped it.
+    ends_at: float
+    stopped_by: float
+
+
 class Handover(msgspec.Struct):
     job: str
     restarts: int
     nodes: tuple[str, ...]
     # Written before the stage's actions are taken.
-    stage: Literal["reserving", "saving", "evicting", "starting", "closing"]
+    stage: Literal["reserving", "waiting", "saving", "evicting", "starting", "closing"]
     # When the urgent job must start, and when saving victims are cut off.
     deadline: float
     cutoff: float
@@ -43,6 +52,11 @@ class Handover(msgspec.Struct):
     evicted_at: float = 0
     busy_at: float = 0
     checked_at: float = 0
+    awaited: dict[str, Awaited] = {}
+    # When victims are chosen and told, if the awaited jobs have not ended before.
+    notice_at: float = 0
+    # Of the plan that chose its nodes.
+    gap: float = 0
 
 
 class Eviction(msgspec.Struct):
@@ -113,6 +127,8 @@ class History(msgspec.Struct):
     # Of an urgent job: why it waits, and how many hand-overs ended without its starting.
     verdict: str = ""
     failed_handovers: int = 0
+    # Slurm did not start it beside other jobs, so it is now given empty nodes.
+    needs_empty_nodes: bool = False
 
 
 class State(msgspec.Struct):

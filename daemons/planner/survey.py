@@ -1,6 +1,7 @@
 """Puts Slurm's state, the nodes' reports and the planner's memory together for the policies."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from moorage.slurm.queries import Settings
 # 3 s more to see it gone.
 _MIN_KILL_WAIT_S = 5
 _KILL_POLL_S = 3
+# However short the deadline, a better plan is worth this long.
+_LEAST_PLAN_S = 2
 
 
 @dataclass(frozen=True)
@@ -103,15 +106,34 @@ class Survey:
         """Still completing long after it ended, as when its epilog hangs."""
         return job.state == "COMPLETING" and self.now > (job.ends_at or self.now) + self.clearing_s
 
-    def clear(self, demand: Demand, machine: Machine, deadline: float) -> Clearing | Shortfall:
-        jobs = [j for j in self.jobs.values() if j.state != "COMPLETING" or self.is_stuck(j)]
+    def nodes_allowed(self, job: Job) -> int:
+        return rights.most_nodes(job, self.urgent_rules()) - self._urgent_nodes[job.uid]
+
+    def placed_jobs(self) -> list[Job]:
+        """Those that hold nodes, and are not about to let them go."""
+        held = (job for job in self.jobs.values() if job.nodes)
+        return [job for job in held if job.state != "COMPLETING" or self.is_stuck(job)]
+
+    def clear(
+        self, demand: Demand, machine: Machine, deadline: float, *, whole_curve: bool = False
+    ) -> Clearing | Shortfall:
+        site, jobs, budget_s = self.config.preemption, self.placed_jobs(), self.budget_s(deadline)
+        # Planning comes out of the time for saving, and nothing is renewed meanwhile.
+        allowed_s = min(site.plan_time, site.lease / 4, max(_LEAST_PLAN_S, budget_s / 10))
+        until = time.monotonic() + allowed_s
         demand = replace(demand, waits_for_boot=self.now + self.settings.boot_s <= deadline)
         prices = {
             job.id: self._discounted(job, self.price(job))
             for job in jobs
             if self.why_protected(job, demand.waiting_since) is None
         }
-        return clear(demand, machine, jobs, prices, self.budget_s(deadline), self.now)
+        return clear(
+            *(demand, machine, jobs, prices, budget_s, self.now),
+            clearing_s=self.clearing_s,
+            delay_price=site.delay_price,
+            whole_curve=whole_curve,
+            left_s=lambda: until - time.monotonic(),
+        )
 
     @cached_property
     def _rightly_urgent(self) -> set[str]:

@@ -1,14 +1,17 @@
 """`moorage plan`: what freeing nodes would cost, for each deadline. It evicts nobody."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
+from msgspec.structs import replace
 
 from moorage import config
 from moorage.cli.output import ConfigOption, JsonFlag, print_json, print_table
+from moorage.cli.status import job_id
 from moorage.errors import BadInputError, MoorageError
 from moorage.protocol.questions import MAX_NODES, AskPlan, Quote, ask
 from moorage.units import format_count, format_work, parse_time_s, printable
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
 
 # A curve can have hundreds of points; people are shown this many, and --json has them all.
 _CURVE_ROWS = 12
+# The time for a file's whole curve, and then as long again for its deadline alone.
+_CURVE_S = 30
 _YEAR_S = 365 * 86400
 
 Point = TypeVar("Point")
@@ -33,6 +38,9 @@ class Answer:
     deadline_s: int
     plans: "Sequence[Plan]"
     solve_seconds: float
+    gap: float = 0
+    # Whether every point of the curve is proven.
+    exact: bool = True
 
 
 def plan(
@@ -42,6 +50,12 @@ def plan(
     ] = None,
     partition: Annotated[
         str | None, typer.Option(help="Its partition, if not the default.")
+    ] = None,
+    job: Annotated[
+        str | None,
+        typer.Option(
+            "--job", metavar="JOB", help="Plan for what this pending or held job asks for."
+        ),
     ] = None,
     source: Annotated[
         str | None,
@@ -53,13 +67,18 @@ def plan(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what an urgent job would cost, for each deadline. Evicts nobody."""
-    if source is not None and (nodes, within, partition) == (None, None, None):
+    if source is not None and (nodes, within, partition, job) == (None, None, None, None):
         _plan_from(source, as_json)
-    elif source is None and nodes is not None and within is not None:
+        return
+    if source is None and within is not None and nodes is not None and job is None:
         question = _question(nodes, within, partition)
-        _print_quote(ask(config.load(config_path), question, Quote), as_json)
+    elif source is None and within is not None and job and (nodes, partition) == (None, None):
+        question = replace(_question(1, within, None), job=job_id(job))
     else:
-        raise BadInputError("plan: write either --nodes N --within TIME, or --from FILE")
+        raise BadInputError(
+            "plan: write --nodes N --within TIME, or --job JOB --within TIME, or --from FILE"
+        )
+    _print_quote(ask(config.load(config_path), question, Quote), as_json)
 
 
 def _question(nodes: int, within: str, partition: str | None) -> AskPlan:
@@ -80,6 +99,7 @@ def _print_quote(quote: Quote, as_json: bool) -> None:
         if quote.victims:
             victims = [(victim.id, victim.action, victim.reason) for victim in quote.victims]
             print_table("\nVictims", ("job", "action", "price"), victims)
+        if quote.victims or quote.awaited:
             curve = [(f"{p.deadline:,} s", format_work(p.loss)) for p in _thinned(quote.curve)]
             print_table("\nDelay against loss", ("starts within", "loses"), curve)
     if not quote.feasible:
@@ -93,11 +113,25 @@ def _thinned(points: Sequence[Point]) -> Sequence[Point]:
 
 
 def solve(candidates: "Sequence[Candidate]", need: int, deadline_s: int) -> Answer:
-    from moorage.policies.preemption import cheapest_plans
+    from moorage.policies.preemption import plan_curve
 
     started = time.perf_counter()
-    plans = cheapest_plans(candidates, need, deadline_s)
-    return Answer(candidates, need, deadline_s, plans, time.perf_counter() - started)
+
+    def within(seconds: float) -> Callable[[], bool]:
+        return lambda: time.perf_counter() < started + seconds
+
+    curve = plan_curve(candidates, need, deadline_s, in_time=within(_CURVE_S))
+    plans, gap = curve.plans, curve.gap
+    if not curve.exact:
+        # The deadline alone is a far smaller problem.
+        last = plan_curve(
+            candidates, need, deadline_s, last_only=True, in_time=within(2 * _CURVE_S)
+        )
+        merged = curve.joined(last)
+        plans, gap = merged.plans, merged.gap
+    return Answer(
+        candidates, need, deadline_s, plans, time.perf_counter() - started, gap, curve.exact
+    )
 
 
 def report(answer: Answer, as_json: bool) -> None:
@@ -119,6 +153,8 @@ def answer_json(answer: Answer) -> dict[str, object]:
         "victims": best.victims if best else [],
         "curve": [{"deadline": each.seconds, "loss": each.loss} for each in answer.plans],
         "solve_seconds": round(answer.solve_seconds, 6),
+        "gap": answer.gap,
+        "exact": answer.exact,
     }
 
 
@@ -136,6 +172,13 @@ def print_answer(answer: Answer) -> None:
         f"Freeing {wanted} within {answer.deadline_s:,} s loses {format_work(best.loss)} "
         f"and takes {best.seconds:,} s.\n"
     )
+    if not answer.exact:
+        proof = (
+            f"has a gap of at most {math.ceil(answer.gap * 1000) / 1000:.1%}"
+            if answer.gap
+            else "is the best"
+        )
+        print(f"Too many ways to weigh them all. This plan {proof}; quicker ones are rough.\n")
     _print_victims(best, answer.candidates)
     print()
     _print_curve(answer.plans)

@@ -29,6 +29,8 @@ class AskPlan(msgspec.Struct, tag="plan", frozen=True):
     nodes: Annotated[int, msgspec.Meta(ge=1, le=MAX_NODES)]
     within_s: Seconds
     partition: str | None = None
+    # A pending job, whose request stands in place of `nodes` and `partition`.
+    job: JobId | None = None
 
 
 class AskRehearse(msgspec.Struct, tag="rehearse", frozen=True):
@@ -121,6 +123,9 @@ class Quote(msgspec.Struct, frozen=True):
     victims: tuple[PlannedVictim, ...] = ()
     curve: tuple[CurvePoint, ...] = ()
     solve_seconds: float = 0
+    # The jobs that are left to end by themselves.
+    awaited: tuple[str, ...] = ()
+    gap: float = 0
 
 
 class Rehearsed(msgspec.Struct, frozen=True):

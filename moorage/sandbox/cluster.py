@@ -66,12 +66,13 @@ class Sandbox:
         *,
         site: Mapping[str, object] | None = None,
         slurm_conf: Mapping[str, str] | None = None,
+        etc: Mapping[str, str] | None = None,
         with_moorage: bool = True,
     ) -> Self:
         """`site` is laid over the sandbox's moorage.toml, and `slurm_conf` over its slurm.conf.
 
         A key of `slurm_conf` is a setting's name, `PartitionName=X`, or `NodeName=X`, whose value
-        is added to that node's line.
+        is added to that node's line. `etc` has more files by name, such as gres.conf.
         """
         if not 1 <= nodes <= MAX_NODES:
             raise BadInputError(f"--nodes={nodes}: a sandbox has 1 to {MAX_NODES} nodes")
@@ -90,6 +91,8 @@ class Sandbox:
             claims = _claim_ports(nodes + 2)
             try:
                 files.write_all(layout, list(claims), site or {}, slurm_conf or {})
+                for name, text in (etc or {}).items():
+                    layout.path("etc", name).write_text(text)
                 sandbox._start_supervisor([claim.fileno() for claim in claims.values()])
                 sandbox._boot(controller_port=next(iter(claims)))
             except BaseException:

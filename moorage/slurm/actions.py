@@ -44,6 +44,9 @@ class Actions:
         """An empty name detaches the job."""
         self._run("scontrol", "update", f"JobId={job}", f"ReservationName={reservation}")
 
+    def allow_switches(self, job: str, count: int) -> None:
+        self._run("scontrol", "update", f"JobId={job}", f"Switches={count}")
+
     def requeue(self, jobs: Sequence[str]) -> None:
         # Without `Incomplete`, a job that its owner has just cancelled would come back.
         self._run("scontrol", "requeue", "Incomplete", *jobs)

@@ -20,7 +20,15 @@ class SlurmError(MoorageError):
 class Commands:
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         source = os.environ if environment is None else environment
-        defaults = ("SQUEUE_", "SINFO_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
+        defaults = (
+            "SQUEUE_",
+            "SINFO_",
+            "SCONTROL_",
+            "SCANCEL_",
+            "SLURM_CLUSTERS",
+            "SLURM_TOPO_LEN",
+            "SLURM_BITSTR_LEN",
+        )
         self._environment = {k: v for k, v in source.items() if not k.startswith(defaults)}
         self._environment["SLURM_TIME_FORMAT"] = "%s"
 

@@ -3,12 +3,14 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from moorage.policies.cluster import Demand, Job, Machine, Partition, Reservation
+from moorage.policies.cluster import Demand, Job, Machine, Node, Partition, Reservation, Resources
 from moorage.slurm import records, values
 from moorage.slurm.commands import Commands, SlurmError
+from moorage.slurm.holdings import Holdings
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,16 @@ class Settings:
     enforces_accounts: bool
     enforces_qos: bool
     private_jobs: bool
+    over_time_s: float
+    has_topology: bool
 
 
 class Queries:
     def __init__(self, commands: Commands) -> None:
         self._commands = commands
+        self._holdings = Holdings(commands)
+        # Each node's resources, as last read.
+        self._sizes: dict[str, Resources] = {}
 
     def jobs(self) -> dict[str, Job]:
         """Every job that is pending, running or completing, by id."""
@@ -48,15 +55,29 @@ class Queries:
         # By raw id, so that a heterogeneous job's leader comes before its other parts.
         for row in sorted(rows, key=lambda row: int(row["JobID"])):
             job = records.read_job(row)
+            if records.may_share(row):
+                sizes = self._sizes_of(job.nodes)
+                job = replace(
+                    job, share=records.read_share(row, sizes, self.settings.counts_memory)
+                )
             if leader := jobs.get(job.id):
+                held = leader.share * len(leader.nodes) + job.share * len(job.nodes)
                 job = replace(
                     leader,
+                    share=min(1, held / len(leader.nodes | job.nodes))
+                    if job.nodes
+                    else leader.share,
                     parts={**leader.parts, **job.parts},
                     partitions=tuple(dict.fromkeys(leader.partitions + job.partitions)),
                     state="COMPLETING" if job.state == "COMPLETING" else leader.state,
                 )
             jobs[job.id] = job
         return jobs
+
+    def _sizes_of(self, nodes: frozenset[str]) -> list[Resources]:
+        if not nodes <= self._sizes.keys():
+            self.machine()
+        return [self._sizes.setdefault(node, Resources()) for node in nodes]
 
     def demand(self, job: Job) -> Demand:
         only = ["squeue", f"--jobs={job.id}"]
@@ -67,7 +88,15 @@ class Queries:
         if len(rows) != 2:
             raise SlurmError(f"job {job.id} has left the queue")
         demand = records.read_demand(job, rows[0] | rows[1], self.settings.counts_memory)
-        return replace(demand, max_nodes=self._max_nodes(job), partitions=self._open_to(job))
+        # A job's name could imitate these fields, but only to its own cost.
+        shown = self._commands.run("scontrol", "--oneliner", "show", "job", job.id)
+        return replace(
+            demand,
+            # squeue shows a job that set no maximum as if it had.
+            max_nodes=min(map(int, re.findall(r" NumNodes=\d+-(\d+) ", shown)), default=None),
+            bound_to_gres=demand.bound_to_gres or " GresEnforceBind=Yes" in shown,
+            partitions=self._open_to(job),
+        )
 
     def _open_to(self, job: Job) -> tuple[str, ...]:
         """Slurm accepts a job in several partitions if it may use any one of them."""
@@ -79,32 +108,62 @@ class Queries:
     def _partition_rules(self) -> dict[str, dict[str, str]]:
         return {r["PartitionName"]: r for r in self._show("partition") if "PartitionName" in r}
 
-    def _max_nodes(self, job: Job) -> int | None:
-        """squeue shows a job that set no maximum as if it had. scontrol does not."""
-        text = self._commands.run("scontrol", "--oneliner", "show", "job", job.id)
-        # A job's name could imitate the field, but only to its own cost.
-        maxima = re.findall(r" NumNodes=\d+-(\d+) ", text)
-        return min(map(int, maxima), default=None)
-
-    def machine(self) -> Machine:
+    def machine(self, jobs: Collection[Job] = ()) -> Machine:
+        """With what each of `jobs` holds of the nodes that it shares."""
+        table = self._commands.table(["sinfo", "--Node"], records.NODE_FIELDS)
         rows = defaultdict(list)
-        for row in self._commands.table(["sinfo", "--Node"], records.NODE_FIELDS):
+        for row in table:
             rows[row["Partition"]].append(row)
-        rules = defaultdict(dict, self._partition_rules())
+        details: dict[str, dict[str, str]] = {}
+        if self.settings.counts_memory or any(r["OverSubscribe"] != "EXCLUSIVE" for r in table):
+            details = {row["NodeName"]: row for row in self._show("node") if "NodeName" in row}
+        switches = self._switches()
+        by_name = {row["NodeList"]: row for row in table if row["NodeList"]}
+        nodes = {
+            name: records.read_node(row, details.get(name, {}), switches.get(name, ""))
+            for name, row in by_name.items()
+        }
+        self._sizes |= {name: node.total for name, node in nodes.items()}
+        rules = self._partition_rules()
         partitions = [
-            Partition(
-                name=name.rstrip("*"),
-                nodes=tuple(records.read_node(row) for row in members if row["NodeList"]),
-                up=members[0]["Available"] in ("up", "drain"),
-                default=name.endswith("*"),
-                exclusive=members[0]["OverSubscribe"] == "EXCLUSIVE",
-                max_time_s=values.limit_s(members[0]["Time"]),
-                min_nodes=values.number(rules[name.rstrip("*")].get("MinNodes", "")),
-                max_nodes=values.number(rules[name.rstrip("*")].get("MaxNodes", "")) or None,
-            )
+            self._partition(name, members, rules.get(name.rstrip("*"), {}), nodes)
             for name, members in rows.items()
         ]
-        return Machine({p.name: p for p in partitions}, self.reservations())
+        holdings = {
+            job: {
+                node: replace(held, cpus=held.cpus // records.threads_per_cpu(by_name[node]))
+                for node, held in holding.items()
+                if node in by_name
+            }
+            for job, holding in (self._holdings.of_sharers(jobs) if jobs else {}).items()
+        }
+        return Machine({p.name: p for p in partitions}, self.reservations(), holdings)
+
+    def _partition(
+        self, name: str, rows: list[dict[str, str]], rules: dict[str, str], nodes: dict[str, Node]
+    ) -> Partition:
+        over_time_s = values.over_time_s(rules.get("OverTimeLimit", ""))
+        return Partition(
+            name=name.rstrip("*"),
+            nodes=tuple(nodes[row["NodeList"]] for row in rows if row["NodeList"]),
+            up=rows[0]["Available"] in ("up", "drain"),
+            default=name.endswith("*"),
+            exclusive=rows[0]["OverSubscribe"] == "EXCLUSIVE",
+            max_time_s=values.limit_s(rows[0]["Time"]),
+            min_nodes=values.number(rules.get("MinNodes", "")),
+            max_nodes=values.number(rules.get("MaxNodes", "")) or None,
+            exclusive_user=rules.get("ExclusiveUser") == "YES",
+            over_time_s=self.settings.over_time_s if over_time_s is None else over_time_s,
+        )
+
+    def _switches(self) -> dict[str, str]:
+        """Each node's leaf switch, or its block."""
+        return {
+            node: row.get("SwitchName") or row.get("BlockName", "")
+            for row in (self._show("topology") if self.settings.has_topology else ())
+            if row.get("Level", "0") == "0"
+            for node in values.node_names(row.get("Nodes", ""))
+        }
 
     def reservations(self) -> tuple[Reservation, ...]:
         return tuple(
@@ -133,6 +192,8 @@ class Queries:
             enforces_accounts="associations" in enforced,
             enforces_qos="qos" in enforced,
             private_jobs="jobs" in config.get("PrivateData", ""),
+            over_time_s=values.over_time_s(config.get("OverTimeLimit", "")) or 0,
+            has_topology=config.get("TopologyPlugin", "").endswith(("tree", "block")),
         )
 
     def _show(self, entity: str) -> list[dict[str, str]]:

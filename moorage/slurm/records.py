@@ -4,9 +4,11 @@ import grp
 import math
 import os
 import pwd
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from moorage.policies.cluster import Demand, Job, Node, Resources
+from moorage.policies.needs import GPU
 from moorage.slurm import values
 from moorage.slurm.request import parse_request
 
@@ -14,13 +16,15 @@ JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "RestartCnt", "Name", "UserName"),
     *("UserID", "Account", "QOS", "Partition", "State", "Reason", "NodeList", "StartTime"),
     *("EndTime", "EligibleTime", "TimeLimit", "PriorityLong", "Dependency", "Reservation"),
-    *("BatchFlag", "Requeue", "admin_comment"),
+    *("BatchFlag", "Requeue", "admin_comment", "OverSubscribe", "MCSLabel", "NumTasks"),
+    *("tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task"),
 )
 _LAYOUT = ("Sockets", "Cores", "Threads")
 DEMAND_FIELDS = (
     *("NumCPUs", "MinCpus", "cpus-per-task", "NTPerNode", "NTPerCore", "NTPerSocket"),
     *("MinMemory", "MinTmpDisk", "tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task"),
     *("OverSubscribe", "Feature", "ReqNodes", "Contiguous", "Licenses", *_LAYOUT),
+    *("tres-per-socket", "cpus-per-tres", "mem-per-tres", "ReqSwitch"),
 )
 NODE_FIELDS = (
     *("NodeList", "Partition", "Available", "OverSubscribe", "Time", "StateComplete"),
@@ -67,7 +71,35 @@ def read_job(row: dict[str, str]) -> Job:
         # An salloc shows Requeue=1 too.
         requeueable=batch and row["Requeue"] == "1",
         request=parse_request(row["admin_comment"]),
+        shares_with=_shares_with(row),
+        mcs_label=row["MCSLabel"],
     )
+
+
+def _shares_with(row: dict[str, str]) -> str:
+    return row["OverSubscribe"].lower() if row["OverSubscribe"] in ("USER", "MCS") else ""
+
+
+def may_share(row: dict[str, str]) -> bool:
+    return bool(row["NodeList"]) and row["OverSubscribe"] != "NO"
+
+
+def read_share(row: dict[str, str], nodes: Sequence[Resources], counts_memory: bool) -> float:
+    """The largest part that a running job holds of its nodes' CPUs, memory or GPUs."""
+    held = values.pairs(row["tres-alloc"].replace(",", " "))
+    # GPUs are among its allocated resources only where the site accounts for them.
+    gpus = max(
+        values.number(held.get(GPU, "")),
+        values.counts(row["tres-per-node"])[GPU] * len(nodes),
+        values.counts(row["tres-per-job"])[GPU],
+        values.counts(row["tres-per-task"])[GPU] * values.number(row["NumTasks"]),
+    )
+    parts = [
+        (values.number(held.get("cpu", "")), sum(node.cpus for node in nodes)),
+        (values.megabytes(held.get("mem", "")), counts_memory * sum(n.memory_mb for n in nodes)),
+        (gpus, sum(node.gres.get(GPU, 0) for node in nodes)),
+    ]
+    return min(1, max((part / whole for part, whole in parts if whole), default=0) or 1)
 
 
 def read_demand(job: Job, row: dict[str, str], counts_memory: bool) -> Demand:
@@ -81,6 +113,9 @@ def read_demand(job: Job, row: dict[str, str], counts_memory: bool) -> Demand:
     gres_per_task = values.counts(row["tres-per-task"])
     # Later releases of Slurm list --cpus-per-task here too.
     del gres_per_task["cpu"]
+    gres = values.counts(row["tres-per-node"])
+    for name, count in values.counts(row["tres-per-socket"]).items():
+        gres[name] = max(gres[name], count * (_layout(row)[0] or 1))
     return Demand(
         nodes=nodes,
         partitions=job.partitions,
@@ -88,7 +123,7 @@ def read_demand(job: Job, row: dict[str, str], counts_memory: bool) -> Demand:
             cpus=values.number(row["MinCpus"]),
             memory_mb=0 if per_cpu else memory_mb,
             disk_mb=values.megabytes(row["MinTmpDisk"]),
-            gres=+values.counts(row["tres-per-node"]),
+            gres=+gres,
             layout=_layout(row),
         ),
         waiting_since=job.eligible_at,
@@ -98,9 +133,16 @@ def read_demand(job: Job, row: dict[str, str], counts_memory: bool) -> Demand:
         max_tasks_per_socket=values.number(row["NTPerSocket"]) or None,
         max_tasks_per_core=values.number(row["NTPerCore"]) or None,
         memory_per_cpu_mb=memory_mb if per_cpu else 0,
+        cpus_per_gpu=values.counts(row["cpus-per-tres"])[GPU],
+        memory_per_gpu_mb=values.counts(row["mem-per-tres"])[GPU],
         gres_per_task=+gres_per_task,
         gres_in_all=+values.counts(row["tres-per-job"]),
-        exclusive=row["OverSubscribe"] in ("NO", "USER", "MCS"),
+        exclusive=row["OverSubscribe"] == "NO",
+        shares_with=_shares_with(row),
+        uid=job.uid,
+        mcs_label=job.mcs_label,
+        bound_to_gres=bool(row["tres-per-socket"]),
+        max_switches=values.number(row["ReqSwitch"]) or None,
         constraint=row["Feature"],
         required=frozenset(values.node_names(row["ReqNodes"])),
         excluded=frozenset(values.node_names(row["%x"])),
@@ -129,10 +171,24 @@ def _layout(row: dict[str, str]) -> tuple[int, int, int]:
     return sockets, cores, threads
 
 
-def read_node(row: dict[str, str]) -> Node:
-    _, idle_cpus, _, cpus = map(int, row["CPUsState"].split("/"))
+def threads_per_cpu(row: dict[str, str]) -> int:
+    """More than one on a node whose CPUs, as Slurm counts them, are its cores."""
+    sockets, cores, threads = _layout(row)
+    return threads if row["CPUsState"].endswith(f"/{sockets * cores}") and threads else 1
+
+
+def read_node(row: dict[str, str], details: Mapping[str, str], switch: str) -> Node:
+    """`details` are scontrol's, which alone tells what the system keeps for itself."""
+    busy_cpus, _, _, cpus = map(int, row["CPUsState"].split("/"))
+    sockets, cores, threads = _layout(row)
     gres = values.counts(row["Gres"])
-    total = Resources(cpus, int(row["Memory"]), int(row["Disk"]), dict(gres), _layout(row))
+    total = Resources(
+        cpus=values.number(details.get("CPUEfctv", "")) or cpus,
+        memory_mb=int(row["Memory"]) - values.megabytes(details.get("MemSpecLimit", "")),
+        disk_mb=int(row["Disk"]),
+        gres=dict(gres),
+        layout=(sockets, cores, threads // threads_per_cpu(row)),
+    )
     states = set(row["StateComplete"].lower().split("+"))
     return Node(
         name=row["NodeList"],
@@ -142,8 +198,9 @@ def read_node(row: dict[str, str]) -> Node:
         total=total,
         free=replace(
             total,
-            cpus=idle_cpus,
+            cpus=total.cpus - busy_cpus,
             memory_mb=total.memory_mb - int(row["AllocMem"]),
             gres=dict(gres - values.counts(row["GresUsed"])),
         ),
+        switch=switch,
     )

@@ -1,21 +1,33 @@
 """Reads the small notations in Slurm's output."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 
-from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
+from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
 from moorage.errors import BadInputError
 from moorage.units import parse_size_bytes, parse_time_s
 
 
 @lru_cache(maxsize=16384)
-def node_names(hostlist: str) -> tuple[str, ...]:
+def node_names(hostlist: str, most: int | None = None) -> tuple[str, ...]:
+    """With `most`, for text that a user may have written, a longer list raises ValueError."""
     if "[" not in hostlist:
         return tuple(name for name in hostlist.split(",") if name)
-    return tuple(NodeSet(hostlist, resolver=RESOLVER_NOGROUP))
+    if most is None:
+        return tuple(NodeSet(hostlist, resolver=RESOLVER_NOGROUP))
+    if sum(abs(int(b) - int(a)) for a, b in re.findall(r"(\d+)-(\d+)[],]", hostlist)) > most:
+        raise ValueError(hostlist)
+    try:
+        names = NodeSet(hostlist, resolver=RESOLVER_NOGROUP)
+    except NodeSetException as error:
+        raise ValueError(hostlist) from error
+    if len(names) > most:
+        raise ValueError(hostlist)
+    return tuple(names)
 
 
 def hostlist(names: Iterable[str]) -> str:
@@ -38,6 +50,14 @@ def limit_s(text: str) -> float | None:
         return parse_time_s(text)
     except BadInputError:
         return None
+
+
+def over_time_s(text: str) -> float | None:
+    """OverTimeLimit, which is in minutes. None where a partition leaves it to the cluster."""
+    minutes = text.partition(" ")[0]
+    return (
+        math.inf if minutes == "UNLIMITED" else int(minutes) * 60 if minutes.isdecimal() else None
+    )
 
 
 def megabytes(text: str) -> int:

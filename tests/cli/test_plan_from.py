@@ -75,6 +75,8 @@ def test_json_has_the_plan_and_the_curve():
         "seconds": 30,
         "victims": [{"id": "11", "action": "app"}, {"id": "12", "action": "kill"}],
         "curve": [{"deadline": 0, "loss": 1400}, {"deadline": 30, "loss": 510}],
+        "gap": "0.0",
+        "exact": True,
     }
     assert result.returncode == 0
 

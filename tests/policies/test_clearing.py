@@ -110,11 +110,11 @@ def test_wide_job_is_paid_for_once_however_many_shared_nodes_it_frees():
     assert decide(2, 2, jobs).loss == 3
 
 
-def test_hundreds_of_savers_and_a_long_deadline_are_planned_in_coarser_time():
+def test_hundreds_of_savers_and_a_long_deadline_are_planned_exactly():
     jobs = [(job(str(n), [n], HOUR + n), saver(HOUR, save_s=5 + n % 97)) for n in range(500)]
     clearing = decide(500, 100, jobs, budget_s=2100)
 
-    assert len(clearing.victims) == 100
+    assert (len(clearing.victims), clearing.gap) == (100, 0)
     assert 0 < clearing.seconds <= 2100
     assert clearing.loss < 0.1 * 100 * HOUR
     # The planner solves again for the nodes that it has reserved.

@@ -1,7 +1,7 @@
 import pytest
 
 from moorage.policies.cluster import Demand, Machine, Node, Partition, Reservation, Resources
-from moorage.policies.usability import fits_beside_others, satisfies, usable_nodes
+from moorage.policies.usability import constraints, latest_starts, satisfies, usable_nodes
 
 
 @pytest.mark.parametrize(
@@ -20,37 +20,28 @@ def test_constraints_are_read_from_the_left(constraint, expected):
     assert satisfies(frozenset("ab"), constraint) is expected
 
 
+def test_brackets_give_a_constraint_for_each_feature():
+    assert constraints("x&[a|(b|c)]") == ["x&(a)", "x&((b|c))"]
+
+
 @pytest.mark.parametrize(
-    ("starts_at", "ends_at", "usable"),
-    [(0, 99, True), (0, 150, False), (159, 999, False), (160, 999, True)],
+    ("starts_at", "ends_at", "latest"), [(0, 99, {}), (0, 150, {"n": -60}), (160, 999, {"n": 100})]
 )
-def test_reservation_bars_a_node_only_if_the_job_would_run_into_it(starts_at, ends_at, usable):
-    partition = Partition("p", (Node("n"),))
+def test_job_must_start_in_time_to_end_before_a_reservation(starts_at, ends_at, latest):
     machine = Machine({}, (Reservation("r", frozenset("n"), starts_at, ends_at),))
+    demand = Demand(1, ("p",), time_limit_s=60)
 
-    nodes = usable_nodes(Demand(1, ("p",), time_limit_s=60), partition, machine, now=100)
-    assert bool(nodes) is usable
+    assert latest_starts(demand, Partition("p", (Node("n"),)), machine, now=100) == latest
 
 
-def test_node_must_have_the_cpus_memory_and_gpus():
-    enough = Resources(8, 1000, gres={"gpu": 2, "gpu:a100": 2})
+def test_node_must_be_up_and_have_the_disk_and_sockets():
+    enough = Resources(disk_mb=10, layout=(2, 4, 1))
     nodes = (
         Node("enough", total=enough),
         Node("down", up=False, total=enough),
-        Node("cpus", total=Resources(4, 1000, gres=enough.gres)),
-        Node("memory", total=Resources(8, 999, gres=enough.gres)),
-        Node("model", total=Resources(8, 1000, gres={"gpu": 2, "gpu:v100": 2})),
+        Node("disk", total=Resources(disk_mb=9, layout=(2, 4, 1))),
+        Node("sockets", total=Resources(disk_mb=10, layout=(1, 8, 1))),
     )
-    usable = usable_nodes(Demand(1, ("p",), enough), Partition("p", nodes), Machine({}), now=0)
+    usable = usable_nodes(Demand(1, ("p",), enough), Partition("p", nodes))
 
     assert [node.name for node in usable] == ["enough"]
-
-
-def test_job_that_names_no_memory_needs_all_of_it():
-    node = Node("n", total=Resources(8, 1000), free=Resources(4, 500))
-
-    def fits(memory_mb):
-        demand = Demand(1, ("p",), Resources(2, memory_mb), exclusive=False)
-        return fits_beside_others(demand, Partition("p", (node,)), node)
-
-    assert [fits(0), fits(500), fits(501)] == [False, True, False]

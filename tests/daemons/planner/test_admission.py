@@ -299,3 +299,39 @@ def test_job_names_cannot_forge_fields_or_reach_the_terminal(cluster):
     cluster.urgent().wait("COMPLETED")
     assert victim.restarts == 1
     assert "\x1b" not in cluster.out("moorage", "status") + cluster.daemon_log("planner")
+
+
+def test_tasks_are_spread_unevenly_over_a_large_and_a_small_node(start_cluster):
+    cluster = start_cluster(3, slurm_conf={"NodeName=n1": "CPUs=8 Sockets=1 CoresPerSocket=8"})
+    running = [cluster.sleeper("-w", node) for node in ("n1", "n2", "n3")]
+
+    cluster.urgent("-N2", "-n12").wait("COMPLETED")
+    assert (running[0].restarts, sum(job.restarts for job in running)) == (1, 2)
+
+
+def test_constraint_in_brackets_gets_nodes_that_share_one_feature(start_cluster):
+    features = {f"NodeName=n{n}": f"Features={rack}" for n, rack in enumerate("aabb", 1)}
+    cluster = start_cluster(4, slurm_conf=features)
+    running = [cluster.sleeper("-w", node) for node in ("n1", "n3")]
+
+    assert cluster.urgent("-N2", "-C[a|b]").wait("COMPLETED").field("NodeList") in (
+        "n[1-2]",
+        "n[3-4]",
+    )
+    assert sum(job.restarts for job in running) == 1
+
+
+def test_of_equal_plans_the_one_on_fewer_switches_is_taken(start_cluster):
+    tree = "SwitchName=a Nodes=n[1-2]\nSwitchName=b Nodes=n[3-5]\nSwitchName=top Switches=a,b\n"
+    conf = {"TopologyPlugin": "topology/tree"}
+    cluster = start_cluster(5, slurm_conf=conf, etc={"topology.conf": tree})
+    assert cluster.json("plan", "--nodes=3", "--within=1m")["nodes"] == ["n3", "n4", "n5"]
+    cluster.out("scontrol", "update", "PartitionName=main", "State=DOWN")
+    running = [cluster.sbatch("exec sleep 300", "-w", node) for node in ("n2", "n3", "n4", "n5")]
+    # They start in one pass of the scheduler, and so each costs the same.
+    cluster.out("scontrol", "update", "PartitionName=main", "State=UP")
+    assert len({job.wait("RUNNING").field("StartTime") for job in running}) == 1
+
+    assert cluster.urgent("-N2").wait("COMPLETED").field("NodeList") == "n[1-2]"
+    wide = cluster.urgent("-N4", "--switches=1").wait("COMPLETED")
+    assert "(on 2 switches)" in wide.why
