@@ -56,16 +56,21 @@ class Training:
     def size_bytes(self) -> int:
         return 3 * sum(parameter.nbytes for parameter in self.model.parameters())
 
-    def step(self) -> float:
+    def step(self, fence: Callable[[], object] = lambda: None) -> float:
         """Returns how long the update took, which with no gradients is the fence alone."""
         time.sleep(STEP_S)
-        return timed(self.optimizer.step)
+        return timed(fence) + timed(self.optimizer.step)
 
 
 def timed(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+def time_after(work: Callable[[], object]) -> float:
+    work()
+    return time.perf_counter()
 
 
 def in_turns(rounds: int, **runs: Callable[[], float]) -> Figures:
@@ -163,12 +168,12 @@ class Dcp:
         saving: Any = dcp.async_save(
             self._job.state_dict(), storage_writer=writer, async_stager=self._stager, no_dist=True
         )
-        if hasattr(saving, "staging_completion"):
-            saving.staging_completion.result()
-            saving = saving.upload_completion
-        self.blocked_s.append(time.perf_counter() - began)
-        saving.result()
-        return time.perf_counter() - began
+        called_s = time.perf_counter() - began
+        with ThreadPoolExecutor() as thread:
+            durable_at = thread.submit(time_after, saving.upload_completion.result)
+            # It copies in the background too, and the job waits for that before its update.
+            self.blocked_s.append(called_s + self._job.step(saving.staging_completion.result))
+        return durable_at.result() - began
 
 
 def saving(home: Path, job: Training, rounds: int) -> Figures:
@@ -184,11 +189,12 @@ def saving(home: Path, job: Training, rounds: int) -> Figures:
         called_s = time.perf_counter() - began
         with ThreadPoolExecutor() as thread:
             # The wait is in another thread, so that the step cannot hide or lengthen it.
-            durable_at = thread.submit(lambda: (save.wait("durable"), time.perf_counter())[1])
+            durable_at = thread.submit(time_after, save.wait)
             blocked_s.append(called_s + job.step())
         return durable_at.result() - began
 
     with checkpointer(home / "moorage") as ckpt:
+        job.step()
         job.step()
         s = in_turns(
             rounds,
@@ -198,6 +204,7 @@ def saving(home: Path, job: Training, rounds: int) -> Figures:
             torch_save=lambda: synced(home / "pt", lambda path: torch.save(job.state_dict(), path)),
             dcp=peer.save,
         )
+    print(json.dumps({"blocked": blocked_s, "dcp_blocked": peer.blocked_s}), file=sys.stderr)
     blocked, dcp_blocked = (statistics.median(each[1:]) for each in (blocked_s, peer.blocked_s))
     return {
         "blocked_vs_copy": blocked / s["copy"],
@@ -333,7 +340,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--dir", help="on the disk to measure, with 16 GB free; O_DIRECT must work")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()
     warnings.filterwarnings("ignore", module="torch")

@@ -72,7 +72,7 @@ class Flush:
         self._captured = self._to_share = _Chunks()
         self._local_files: list[DirectFile] = []
         self._stager: threading.Thread | None = None
-        if client.local:
+        if client.local and not client.local.is_broken:
             self._to_share = _Chunks()
             self._stager = threading.Thread(target=self._stage, args=(client.local,))
             self._stager.start()
@@ -202,9 +202,7 @@ class Flush:
                 checksum, room = self._sum(chunk), self._slot(chunk)
                 if staged_in:
                     room = spare = spare or aligned_room(len(room))
-                    staged_in.read(room, chunk.start, chunk.size_bytes)
-                    if manifest.checksum(room[: chunk.size_bytes]) != checksum:
-                        raise CheckpointError("the local disk gave back other bytes than it took")
+                    self._read_back(staged_in, chunk, room, checksum)
                 self._client.pace.spend(chunk.size_bytes)
                 files[chunk.part].write(room, chunk.start, chunk.size_bytes)
             except Exception as error:
@@ -212,6 +210,18 @@ class Flush:
             finally:
                 if not staged_in:
                     self._free(chunk)
+
+    def _read_back(self, file: DirectFile, chunk: Chunk, room: memoryview, checksum: str) -> None:
+        try:
+            file.read(room, chunk.start, chunk.size_bytes)
+            if manifest.checksum(room[: chunk.size_bytes]) == checksum:
+                return
+            fault = "gave back other bytes than it took"
+        except OSError as error:
+            fault = f"cannot be read ({error.strerror})"
+        assert self._client.local
+        self._client.local.is_broken = True
+        raise CheckpointError(f"the local disk {fault}; later saves go round it")
 
     def _record(self) -> manifest.Manifest:
         if self._broken_off:

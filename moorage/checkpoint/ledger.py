@@ -1,6 +1,7 @@
 """The saves that are under way, and the ranks' agreement on what has become of each."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from moorage.checkpoint.log import say
 
 # How often waiting ranks compare notes. A rank's own news cuts its pause short.
 MEET_S = 0.05
-# A save is late once it has taken this long, and this many times as long as the last.
+# A save is late once it has taken this long, and this many times as long as usual.
 LATE_S, _LATE_FACTOR = 30.0, 3
 _NONE = 2**62
 
@@ -31,11 +32,14 @@ class Ledger:
         self._known_failed: set[Save] = set()
         self._late: tuple[Save, float] | None = None
         self._durable: Save | None = None
+        # What a save usually takes: one stall must not stretch the interval for hours.
         self.save_s: float | None = None
+        self._recent_s: deque[float] = deque(maxlen=5)
 
     def note_durable(self, save: Save) -> float:
-        self._durable, self.save_s = save, max(0.0, time.time() - save.began_at)
-        return self.save_s
+        self._recent_s.append(took_s := max(0.0, time.time() - save.began_at))
+        self._durable, self.save_s = save, sorted(self._recent_s)[(len(self._recent_s) - 1) // 2]
+        return took_s
 
     def review(self, call: Call, step: int = 0, votes: Sequence[int] = ()) -> Standing:
         """One meeting, with the caller's own votes. Raises on all ranks, once, for a failure."""

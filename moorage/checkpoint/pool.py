@@ -109,31 +109,36 @@ class Pool:
                         loan.is_reclaiming = True
                         return Reclaim(loan.held - loan.share)
                     self._changed.wait()
-                offsets = self._lend(loan)
+                offsets, fresh = self._lend(loan)
                 fill_bytes = loan.fill_bytes
             try:
                 self._back(offsets[-1], fill_bytes)
             except OSError as error:
                 with self._changed:
                     self._release(loan.lent, offsets)
+                    for offset in fresh:
+                        del self._last_holder[offset]
                     loan.wanted, was_capturing = loan.held, loan.is_capturing
                     loan.is_capturing = False
                     self._divide()
                 if was_capturing and not loan.wanted:
                     return NoRoom(f"no shared memory for the pool: {error.strerror}")
             else:
-                return Grant(offsets)
+                return Grant(offsets, fresh)
 
-    def _lend(self, loan: Loan) -> list[int]:
+    def _lend(self, loan: Loan) -> tuple[list[int], list[int]]:
         """Only the last may be cold: allocating is slow, and the client can use each at once."""
         offsets: list[int] = []
+        fresh = []
         while self._free and loan.held < loan.share and len(offsets) < MOST_IN_A_PACKET:
             offsets.append(offset := self._free.pop())
             loan.lent.add(offset)
+            if self._last_holder.get(offset) is not loan:
+                fresh.append(offset)
             self._last_holder[offset] = loan
             if self._backed_bytes.get(offset, 0) < loan.fill_bytes:
                 break
-        return offsets
+        return offsets, fresh
 
     def _back(self, offset: int, size_bytes: int) -> None:
         """Allocate now, where a lack of memory is an error; at the job's write it is SIGBUS."""

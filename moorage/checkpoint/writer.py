@@ -106,6 +106,8 @@ class Writer:
     def connect(self) -> FlusherLink:
         """The flusher, which is a new one if the last has died."""
         if not self.link or not self.link.is_open:
+            if self.link:
+                self.link.unpin()
             if not self.folder.exists(attempt_path(self.attempt)):
                 raise CheckpointError(f"cannot write to {self.directory}: {FENCED}")
             request = replace(self._request, attempt=self.attempt, umask=current_umask())

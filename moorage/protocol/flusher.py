@@ -56,6 +56,8 @@ class Grant(msgspec.Struct, tag="grant", frozen=True):
     """The slots at these offsets are the client's, until it fills or returns them."""
 
     offsets: list[int]
+    # Those that it was not the last to hold, and whose pages may be others than it has pinned.
+    fresh: list[int] = []
 
 
 class NoRoom(msgspec.Struct, tag="no-room", frozen=True):

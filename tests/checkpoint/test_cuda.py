@@ -1,17 +1,21 @@
 """CUDA tensors: on a GPU where there is one, and the bookkeeping against a stand-in anywhere."""
 
 import contextlib
+import mmap
 import types
 
 import pytest
 import torch
+from msgspec.structs import astuple
 from torch import nn
 
 import moorage
 from moorage.checkpoint.capture import cuda
 from moorage.checkpoint.capture.link import FlusherLink
+from moorage.checkpoint.capture.slots import Slots
+from moorage.checkpoint.pool import Pool
 from moorage.checkpoint.providers.tensors import TensorBlock
-from moorage.protocol.flusher import Filled
+from moorage.protocol.flusher import End, Filled
 from tests.checkpoint.states import bits, restore
 from tests.support import wait_for
 
@@ -42,8 +46,9 @@ def check_round_trip(folder, device, **options):
         for number in range(3):
             step(state)
             before = now(state)
-            ckpt.save(number, state)
+            save = ckpt.save(number, state)
             step(state)
+            save.wait("captured")
     restore(folder, fresh)
     assert now(fresh) == before != now(state)
 
@@ -80,7 +85,7 @@ def test_digest_on_the_device_tells_any_changed_byte(device):
 @pytest.fixture
 def stand_in(monkeypatch):
     """Takes every tensor for a device's, and checks the order of the calls to the runtime."""
-    seen = types.SimpleNamespace(pinned=set(), pins=0, follows=0, unfinished=False, refusal=0)
+    seen = types.SimpleNamespace(pinned=set(), pins=0, follows=False, unfinished=False, refusal=0)
 
     def pin(address, size_bytes, flags):
         assert address not in seen.pinned
@@ -90,7 +95,7 @@ def stand_in(monkeypatch):
         return seen.refusal
 
     def follow(_):
-        seen.follows += 1
+        seen.follows = True
 
     def on_stream(_):
         assert seen.follows
@@ -99,6 +104,7 @@ def stand_in(monkeypatch):
 
     def checked_send(link, message, send=FlusherLink.send):
         assert not (isinstance(message, Filled) and seen.unfinished)
+        seen.follows &= not isinstance(message, End)
         send(link, message)
 
     stream = types.SimpleNamespace(
@@ -128,3 +134,24 @@ def test_slots_are_pinned_once_and_handed_on_only_when_their_copies_have_ended(
     check_round_trip(folder, "cpu", pool="8M")
     assert 0 < stand_in.pins <= 4
     wait_for(lambda: not stand_in.pinned, "every slot to be unpinned")
+
+
+def test_slot_that_another_client_has_used_meanwhile_is_pinned_again():
+    pool = Pool(64 << 10)
+    slots = Slots(mmap.mmap(pool.fd, pool.size_bytes), pool.slot_bytes)
+    mine, other = pool.open_loan(None), pool.open_loan(None)
+
+    def borrow(loan):
+        pool.want(loan, 1, capturing=True)
+        grant = pool.next_offer(loan)
+        pool.note_returned(loan, grant.offsets)
+        return grant
+
+    (slot,) = borrow(mine).offsets
+    unpinned = []
+    slots.pinned[slot] = lambda: unpinned.append(slot)
+    slots.receive(*astuple(borrow(mine)))
+    assert not unpinned
+    assert slot in borrow(other).offsets
+    slots.receive(*astuple(borrow(mine)))
+    assert unpinned == [slot]

@@ -32,7 +32,9 @@ LAZY = """
         def new_state(value):
             weights = torch.full([9000], float(value), dtype=torch.float64, requires_grad=True)
             model = torch.nn.ParameterList([torch.nn.Parameter(weights)])
-            return {"x": model[0].data, "model": model, "sgd": torch.optim.SGD(model.parameters())}
+            sgd = torch.optim.SGD(model.parameters(), momentum=0.9)
+            sgd.state[model[0]]["momentum_buffer"] = weights.detach().clone()
+            return {"x": model[0].data, "model": model, "sgd": sgd}
 """
 
 

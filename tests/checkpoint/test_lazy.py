@@ -2,8 +2,12 @@
 
 import copy
 import gc
+import pickle
+import sys
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -78,10 +82,10 @@ class Training:
         return bits({name: part.state_dict() for name, part in self.state.items()})
 
 
-def save_and_go_on(folder, job, go_on, **options):
+def save_and_go_on(folder, job, go_on, steps=2, **options):
     """Whether the checkpoint is the state at the call, which `go_on` must have changed."""
     with moorage.Checkpointer(folder, **options) as ckpt:
-        job.step(2)
+        job.step(steps)
         before = job.now()
         ckpt.save(2, job.state)
         go_on(ckpt)
@@ -119,7 +123,7 @@ def test_without_the_fence_the_checkpoint_is_torn(folder, gate, monkeypatch):
 
 
 @pytest.mark.parametrize("pool", ["8M", "64K"])
-def test_training_steps_on_while_the_writer_is_stalled(folder, new_daemon, monkeypatch, pool):
+def test_training_steps_on_while_the_writer_is_stalled(folder, new_daemon, monkeypatch, gate, pool):
     daemon = new_daemon(trap=("stall", "pwrite:"))
     monkeypatch.setenv("MOORAGE_SOCKET", daemon.path)
     job = Training(nn.Sequential(nn.Linear(4, 2000), nn.Linear(2000, 1)), fused=True)
@@ -211,7 +215,8 @@ def test_embedding_that_renorms_in_forward_is_not_deferred(folder, gate):
     assert save_and_go_on(folder, job, go_on)
 
 
-def test_parameter_that_is_clamped_between_steps_is_not_deferred(folder, gate):
+@pytest.mark.parametrize("steps", [0, 1, 2])
+def test_parameter_that_is_clamped_between_steps_is_not_deferred(folder, gate, steps):
     job = Training()
 
     @torch.no_grad()
@@ -219,7 +224,7 @@ def test_parameter_that_is_clamped_between_steps_is_not_deferred(folder, gate):
         job.model[0].weight.mul_(0.5)
 
     job.model.register_forward_pre_hook(clamp)
-    assert save_and_go_on(folder, job, lambda _: job.step())
+    assert save_and_go_on(folder, job, lambda _: job.step(), steps)
 
 
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
@@ -233,7 +238,8 @@ def test_step_that_the_scaler_skips_leaves_the_fence_up(folder, gate, options):
             scaler.scale(job.model(job.batch).mean() * factor).backward()
             scaler.step(job.optimizer)
             scaler.update()
-            assert options or gate.is_shut == (factor != 1.0)
+            # A fused optimizer is stepped anyway, and told to change nothing.
+            assert gate.is_shut == (factor != 1.0 and not options)
 
     assert save_and_go_on(folder, job, go_on)
 
@@ -243,6 +249,83 @@ def test_load_state_dict_waits_for_the_copy(folder, gate):
     assert save_and_go_on(
         folder, job, lambda _: job.model.load_state_dict(other.model.state_dict())
     )
+
+
+def test_load_state_dict_of_a_part_of_the_model_waits_too(folder, gate):
+    job, other = Training(), Training().step(5).model[0].state_dict()
+    assert save_and_go_on(folder, job, lambda _: job.model[0].load_state_dict(other))
+
+
+def test_model_that_is_pickled_during_a_copy_needs_no_moorage(folder):
+    job = Training().step()
+    with moorage.Checkpointer(folder) as ckpt:
+        ckpt.save(1, job.state)
+        pickled = pickle.dumps(job.model)
+    assert b"moorage" not in pickled
+    pickle.loads(pickled).load_state_dict(job.model.state_dict())
+    assert not job.model[0]._load_state_dict_pre_hooks
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_target_network_that_the_optimizer_holds_but_never_updates_is_not_deferred(
+    folder, gate, requires_grad
+):
+    model = nn.Linear(4, 4)
+    model.target = nn.Parameter(torch.ones(4), requires_grad)
+    job = Training(model)
+
+    def go_on(_):
+        model.target.data.mul_(0.9)
+        assert gate.is_shut
+
+    assert save_and_go_on(folder, job, go_on)
+
+
+def test_step_that_was_recorded_in_a_cuda_graph_is_not_waited_for(folder, gate, monkeypatch):
+    runtime = SimpleNamespace(is_initialized=lambda: True, is_current_stream_capturing=lambda: True)
+    monkeypatch.setattr(fence, "sys", SimpleNamespace(modules=dict(sys.modules)))
+    fence.sys.modules["torch"] = SimpleNamespace(**vars(torch) | {"cuda": runtime})
+    job = Training(optimizer=torch.optim.SGD)
+    assert save_and_go_on(folder, job, lambda _: unseen_write(job, "data"))
+
+
+def test_write_that_is_still_running_when_the_copy_ends_fails_the_save(folder, monkeypatch):
+    job = Training(nn.Linear(4, 2_000_000), optimizer=torch.optim.SGD)
+    job.batch = job.batch[:1]
+    weights, copy = job.model.weight.detach().numpy(), run.Capture._copy
+
+    def copy_once_the_write_has_begun(capture, parts, chunks):
+        copy(capture, parts, chunks)
+        while chunks and weights[0, 0] < 50:
+            time.sleep(0.001)
+
+    with moorage.Checkpointer(folder) as ckpt:
+        job.step(2)
+        monkeypatch.setattr(run.Capture, "_copy", copy_once_the_write_has_begun)
+        save = ckpt.save(1, job.state)
+        nn.init.uniform_(job.model.weight, 99, 100)
+        with pytest.raises(CheckpointError, match="model/weight changed during the copy"):
+            save.wait()
+
+
+def test_periodic_save_that_is_torn_is_given_up_and_the_job_goes_on(folder, gate, capfd):
+    job = Training().step()
+    with moorage.Checkpointer(folder, every=0) as ckpt, torch.no_grad():
+        ckpt.tick(1, job.state)
+        job.model[0].weight.add_(1)
+        ckpt.fence()
+        wait_for(lambda: ckpt.tick(2, job.state) or checkpoints(folder), "the next save")
+    assert "gave up the periodic save of step 1: model/0.weight changed" in capfd.readouterr().err
+    assert bits(moorage.load(folder)) == job.now()
+
+
+def test_audit_names_weights_that_are_swapped_out_to_validate(folder):
+    job = Training()
+    with moorage.Checkpointer(folder, lazy="audit") as ckpt:
+        ckpt.save(2, job.step(2).state)
+        unseen_write(job, "data")
+        with pytest.raises(CheckpointError, match=r"audit: model/0\.weight changed"):
+            job.model(job.batch)
 
 
 def test_compiled_step_waits_for_the_copy(folder, gate):

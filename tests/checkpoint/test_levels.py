@@ -130,6 +130,21 @@ def test_local_disk_that_fails_later_costs_only_its_copy(folder, local, capfd):
     assert resume(folder) == (2, {"shared"})
 
 
+def test_local_disk_that_loses_what_it_took_costs_one_save(folder, local, new_daemon, monkeypatch):
+    daemon = new_daemon(trap=("stall", "mkdir:/000001"))
+    monkeypatch.setenv("MOORAGE_SOCKET", daemon.path)
+    with moorage.Checkpointer(folder, local=local) as ckpt:
+        first = ckpt.save(1, filled(1, SIZE))
+        first.staged.wait()
+        flip_byte(local_shards(local)[0], 9000)
+        daemon.end_stall()
+        with pytest.raises(CheckpointError, match="the local disk gave back other bytes"):
+            first.wait()
+        ckpt.save(2, filled(2, SIZE))
+    assert not list(local.glob("*/checkpoint-000001-000002/rank-*"))
+    assert resume(folder)[0] == 2
+
+
 def test_local_folder_that_another_user_made_first_is_not_used(folder, local, capfd, monkeypatch):
     other = os.geteuid() + 1
     monkeypatch.setattr(os, "geteuid", lambda: other)

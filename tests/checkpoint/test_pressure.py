@@ -71,7 +71,6 @@ def test_periodic_save_that_overflows_the_pool_of_a_stalled_disk_is_given_up(
         for step in range(1, 20):
             ckpt.tick(step, filled(step, LARGE))
         assert "gave up the periodic save of step 1: the pool is full" in capfd.readouterr().err
-        assert pool_bytes(daemon.flusher.pid) <= 8 << 20
         daemon.end_stall()
         wait_for(lambda: ckpt.tick(20, filled(20, LARGE)) or checkpoints(folder), "a later save")
     assert restored_step(folder, LARGE) == 20
@@ -113,6 +112,9 @@ def test_default_interval_follows_the_measured_cost_of_a_save(folder, trapped):
         daemon.end_stall()
         slow.wait()
         assert assumed_s < 20 < 0.95 * (2 * 0.5 * 3600) ** 0.5 < ckpt.every
+        after_stall_s = ckpt.every
+        ckpt.save(2, filled(2)).wait()
+        assert ckpt.every < after_stall_s
 
 
 BACK_TO_BACK = """

@@ -5,6 +5,7 @@ same hook learns which optimizers there are, and which parameters change between
 """
 
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -24,6 +25,11 @@ class Habits:
     """What one optimizer's steps have shown."""
 
     is_stepping: bool = False
+    has_stepped: bool = False
+    # A step that was recorded in a CUDA graph is replayed without its hooks.
+    is_graphed: bool = False
+    # The ids of the parameters that have had a gradient at some step.
+    updated: set[int] = field(default_factory=set)
     # By parameter id: its version when the last step ended.
     versions: dict[int, int] = field(default_factory=dict)
     # The parameters that nothing wrote to between the last two steps. None before there were two.
@@ -31,7 +37,8 @@ class Habits:
 
 
 habits: weakref.WeakKeyDictionary[Any, Habits] = weakref.WeakKeyDictionary()
-_readers: dict[Reader, list[Any]] = {}
+# With each, what takes its hooks away.
+_readers: dict[Reader, list[Callable[[], object]]] = {}
 _watchers: set[object] = set()
 _hooks: list[Any] = []
 _lock = threading.RLock()
@@ -61,14 +68,45 @@ def unwatch(watcher: object) -> None:
             habits.clear()
 
 
-def raise_for(reader: Reader, modules: Iterable[Any]) -> None:
+class _HoldLoading:
+    def __call__(self, *_: object) -> None:
+        hold()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A module that is pickled or copied meanwhile gets a hook that needs no Moorage.
+        return getattr, ("", "format")
+
+
+def raise_for(reader: Reader, modules: Iterable[Any], audit: Callable[[], None] | None) -> None:
     """Hold updates, and these modules' `load_state_dict`, until the reader has passed."""
-    _readers[reader] = [module._register_load_state_dict_pre_hook(hold) for module in modules]
+    # Put straight into the tables: registering would cost the job more than the rest of the save.
+    tables, key = [module._load_state_dict_pre_hooks for module in modules], -id(reader)
+    hook = _HoldLoading()
+    for table in tables:
+        table[key] = hook
+    _readers[reader] = [lambda: [table.pop(key, None) for table in tables]]
+    if audit:
+        _readers[reader].append(_audit_forwards(audit))
+
+
+def _audit_forwards(audit: Callable[[], None]) -> Callable[[], object]:
+    """A write may be undone before the fence, as when an average is swapped in to validate."""
+    calls, torch = itertools.count(1), sys.modules["torch"]
+
+    def now_and_then(*_: object) -> None:
+        if next(calls).bit_count() == 1:
+            audit()
+
+    hook = torch._disable_dynamo(now_and_then)
+    remove: Callable[[], object] = torch.nn.modules.module.register_module_forward_pre_hook(
+        hook
+    ).remove
+    return remove
 
 
 def lower_for(reader: Reader) -> None:
-    for hook in _readers.pop(reader, ()):
-        hook.remove()
+    for remove in _readers.pop(reader, ()):
+        remove()
 
 
 def hold(*_: object) -> None:
@@ -84,13 +122,16 @@ def _prepare_for_update(optimizer: Any, seen: Habits) -> None:
     hold()
     for reader in list(_readers):
         lower_for(reader)
+    seen.updated.update(id(p) for p in _parameters(optimizer) if p.grad is not None)
     if before := seen.versions:
         seen.still = {id(p) for p in _parameters(optimizer) if before.get(id(p)) == p._version}
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     seen = habits.setdefault(optimizer, Habits())
-    seen.is_stepping = True
+    seen.is_stepping = seen.has_stepped = True
+    cuda = sys.modules["torch"].cuda
+    seen.is_graphed |= cuda.is_initialized() and cuda.is_current_stream_capturing()
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     # Lightning runs forward and backward inside the step. Torch's own optimizers call the closure
     # before they write, so the copy can go on meanwhile.
@@ -113,6 +154,10 @@ def _call_then_fence(closure: Callable[[], Any], optimizer: Any, seen: Habits) -
 def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
     seen = habits.setdefault(optimizer, Habits())
     seen.is_stepping = False
+    note_versions(optimizer, seen)
+
+
+def note_versions(optimizer: Any, seen: Habits) -> None:
     seen.versions = {id(parameter): parameter._version for parameter in _parameters(optimizer)}
 
 

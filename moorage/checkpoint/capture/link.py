@@ -90,6 +90,11 @@ class FlusherLink:
                 self.send(wire.Goodbye())
         self.hang_up()
         self._listener.join(timeout_s)
+        self.unpin()
+
+    def unpin(self) -> None:
+        """Only when no capture is under way."""
+        self.slots.unpin(list(self.slots.pinned))
 
     def hang_up(self) -> None:
         """Unless closing, this gives up on a save that still waits for other ranks."""
@@ -107,15 +112,14 @@ class FlusherLink:
             self.hang_up()
             while self._saves:
                 self._lose(self._saves.popitem()[1])
-        self.slots.unpin(list(self.slots.pinned))
         self._sock.close()
         if self._process:
             self._process.wait()
 
     def _hear(self, message: wire.FromFlusher) -> None:
         match message:
-            case wire.Grant(offsets):
-                self.slots.receive(offsets)
+            case wire.Grant(offsets, fresh):
+                self.slots.receive(offsets, fresh)
             case wire.Reclaim(left):
                 while offsets := self.slots.surrender(min(left, wire.MOST_IN_A_PACKET)):
                     self.send(wire.Returned(offsets))

@@ -11,7 +11,7 @@ from moorage.errors import CheckpointError
 FIRST_PATIENCE_S = 10.0
 
 
-class StalledError(CheckpointError):
+class DroppedError(CheckpointError):
     """A periodic save was given up, so that the job could go on."""
 
 
@@ -59,6 +59,6 @@ class Wait:
         if self._optional:
             self._patience.limit_s *= 2
             say(f"gave up the periodic save of step {self._step}: {stall}")
-            raise StalledError(stall)
+            raise DroppedError(stall)
         self._say_after_s *= 2
         say(f"the job waits for the save of step {self._step}: {stall}")

@@ -5,14 +5,16 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from moorage.checkpoint import replicas
 from moorage.checkpoint.capture import fence, mover
 from moorage.checkpoint.capture.link import FlusherLink
-from moorage.checkpoint.capture.patience import Patience, StalledError, Wait
+from moorage.checkpoint.capture.lull import wait_for_lull
+from moorage.checkpoint.capture.patience import DroppedError, Patience, Wait
 from moorage.checkpoint.capture.save import Save
 from moorage.checkpoint.layout import Layout, Part, split_aliases
+from moorage.checkpoint.log import say
 from moorage.checkpoint.providers.contract import Block
 from moorage.checkpoint.providers.frozen import FrozenBlock
 from moorage.checkpoint.ranks import Ranks
@@ -49,10 +51,13 @@ class Capture:
         """Make it in the job's thread. It touches neither the flusher nor the other ranks."""
         self._snapshot, self._setting = snapshot, setting
         self._deferred: dict[Block, Deferred] = {}
-        self._modules: list[object] = []
+        self._modules: list[Any] = []
         self._device: mover.Device | None = None
         self._audited: dict[Block, bytes] = {}
-        self._is_copied = threading.Event()
+        self._is_copied, self._is_judged = threading.Event(), threading.Event()
+        self._changed: list[Block] = []
+        self._judging = threading.Lock()
+        self._job = threading.current_thread()
         self._is_frozen = self._has_begun = False
         self._late: list[tuple[int, int, int]] | None = None
         if "torch" in sys.modules:
@@ -63,8 +68,7 @@ class Capture:
 
         snapshot, setting = self._snapshot, self._setting
         if setting.mode != "eager":
-            self._deferred = deferral.deferrable(snapshot, setting.restless)
-            self._modules += deferral.modules_of(snapshot)
+            self._deferred, self._modules = deferral.deferrable(snapshot, setting.restless)
         if setting.mode == "lazy" and self._deferred:
             urgent = {
                 n: block for n, block in snapshot.blocks.items() if block not in self._deferred
@@ -84,10 +88,10 @@ class Capture:
 
         An `optional` save is given up if a stalled disk would hold the job up for long.
         """
-        self._save, self._link, self._begin = save, link, begin
+        self._save, self._link, self._begin, self._optional = save, link, begin, optional
         self._wait = Wait(self._setting.patience, save.step, optional=optional)
         if self._deferred:
-            fence.raise_for(self, self._modules)
+            fence.raise_for(self, self._modules, self._audit if self._audited else None)
             save.fence = self.pass_fence
         is_lazy = self._deferred and self._setting.mode == "lazy"
         if not (is_lazy and self._is_frozen and self._setting.ranks.is_threaded):
@@ -101,15 +105,28 @@ class Capture:
         if not self._is_copied.is_set():
             with self._wait.holding_job():
                 self._is_copied.wait()
-        audited, self._audited = self._audited, {}
-        if audited and self._device:
+        self._judge()
+        self._audit()
+        self._audited = {}
+        self._let_go()
+
+    def _judge(self) -> None:
+        """Once, after the copy and before the next update: what has torch seen written to?"""
+        with self._judging:
+            if not self._is_judged.is_set():
+                deferred = self._deferred.items()
+                self._changed = [b for b, was in deferred if was.owned._version != was.version]
+                self._is_judged.set()
+
+    def _audit(self) -> None:
+        if self._audited and self._device:
             self._device.follow_job()
-        if changed := [block for block, was in audited.items() if self._digest(block) != was]:
+        if changed := [b for b, was in self._audited.items() if self._digest(b) != was]:
+            self._audited = {}
             raise CheckpointError(
                 f"audit: {self._named(changed)} changed after the save of step {self._save.step} "
                 f"and before any fence, so a lazy save would have been torn; {_ADVICE}"
             )
-        self._let_go()
 
     def give_up(self, reason: str) -> None:
         self._wait.give_up(reason)
@@ -121,7 +138,7 @@ class Capture:
         except BaseException as error:
             save, link = self._save, self._link
             reason = printable(str(error) if isinstance(error, MoorageError) else repr(error), 500)
-            save.is_dropped = isinstance(error, StalledError)
+            save.is_dropped = isinstance(error, DroppedError)
             save.is_reported = not isinstance(error, Exception)
             save.fail(reason)
             self._is_copied.set()
@@ -164,11 +181,10 @@ class Capture:
     def _finish(self) -> None:
         parts = self._layout.parts
         self._copy(parts, self._late or [])
-        changed = [b for b, was in self._deferred.items() if was.owned._version != was.version]
         self._is_copied.set()
-        if changed:
-            self._setting.restless.update(self._deferred[block].name for block in changed)
-            raise CheckpointError(f"{self._named(changed)} changed during the copy; {_ADVICE}")
+        if threading.current_thread() is not self._job:
+            wait_for_lull(self._job, self._is_judged)
+        self._refuse_if_torn()
         # Only now, while the flusher is busy with the bulk.
         text = self._layout.contents(self._snapshot.tree, self._aliases)
         contents = Part("contents")
@@ -179,6 +195,16 @@ class Capture:
         self._link.send(End())
         self._save.end_capture(whole=True, outlives_job=self._link.outlives_job)
         self._let_go()
+
+    def _refuse_if_torn(self) -> None:
+        self._judge()
+        if not self._changed:
+            return
+        self._setting.restless.update(self._deferred[block].name for block in self._changed)
+        fault = f"{self._named(self._changed)} changed during the copy; {_ADVICE}"
+        if self._optional:
+            say(f"gave up the periodic save of step {self._save.step}: {fault}")
+        raise (DroppedError if self._optional else CheckpointError)(fault)
 
     def _copy(self, parts: list[Part], chunks: list[tuple[int, int, int]]) -> None:
         slots, done, batch = self._link.slots, 0, 1
@@ -208,7 +234,7 @@ class Capture:
         """A Save may be kept for long, and must not keep the job's tensors alive."""
         if self._save.captured.is_set() and not self._audited:
             self._save.fence = None
-            self._deferred, self._modules = {}, []
+            self._deferred, self._modules, self._changed = {}, [], []
             vars(self).pop("_snapshot", None)
             vars(self).pop("_layout", None)
 

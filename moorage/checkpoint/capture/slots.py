@@ -30,7 +30,9 @@ class Slots:
         self._changed = threading.Condition()
         self._fault: str | None = None
 
-    def receive(self, offsets: list[int]) -> None:
+    def receive(self, offsets: list[int], fresh: list[int]) -> None:
+        self._mapped.difference_update(fresh)
+        self.unpin(fresh)
         if self.fill_bytes >= self.chunk_bytes:
             for offset in set(offsets) - self._mapped:
                 # One call in place of a thousand faults during the copy. Older kernels refuse it.

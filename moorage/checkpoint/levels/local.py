@@ -33,6 +33,7 @@ def identity_of(shared: Folder, directory: str) -> str:
 class LocalFolder:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
+        self.is_broken = False
         self._disowned: set[tuple[CheckpointId, int]] = set()
 
     @classmethod
