@@ -121,3 +121,19 @@ def save_while_the_training_group_is_busy(folder):
     count = dist.group.WORLD._get_sequence_number_for_group() - before
     dist.destroy_process_group()
     return count
+
+
+def save_interleaved(folder):
+    """Under torchrun, with two ranks: one holds rows 0 and 2, the other rows 1 and 3."""
+    from torch.distributed.tensor import DTensor, init_device_mesh
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    dist.init_process_group("gloo")
+    mesh, placement = init_device_mesh("cpu", (2,)), _StridedShard(0, split_factor=2)
+    rows = DTensor.from_local(torch.ones(2), mesh, [placement], shape=(4,), stride=(1,))
+    with moorage.Checkpointer(folder) as ckpt:
+        try:
+            ckpt.save(1, {"rows": rows})
+        except moorage.CheckpointError as error:
+            return error
+    return None

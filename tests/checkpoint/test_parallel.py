@@ -63,3 +63,8 @@ def test_training_goes_on_at_a_smaller_and_a_larger_world_size(tmp_path, start):
 def test_commit_needs_no_collective_on_the_training_group(folder, start):
     job = under_torchrun(start, 2, "save_while_the_training_group_is_busy", folder)
     assert job.told("gave") == ["1", "1"]
+
+
+def test_dtensor_whose_piece_is_no_box_is_refused_and_not_saved_in_the_wrong_place(folder, start):
+    told = under_torchrun(start, 2, "save_interleaved", folder).told("gave")
+    assert ["is interleaved" in line for line in told] == [True, True], told

@@ -6,9 +6,12 @@ import os
 import numpy as np
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import moorage
 from moorage import CheckpointError
+from moorage.checkpoint.readers import in_turn
 from tests.checkpoint.jobs import checkpoints, flip_byte
 from tests.checkpoint.states import restore, save
 
@@ -83,6 +86,21 @@ def test_small_arrays_put_together_from_several_files_do_not_reread_them(folder,
         ckpt.restore(state)
         assert ckpt.restored_from["shared"] < 2.1 * sum(each.nbytes for each in state.values())
     assert all((state[at] == np.repeat([0, 1, 2], 2) + 10 * at).all() for at in state)
+
+
+@given(st.lists(st.integers(0, 5), max_size=30), st.integers(1, 3), st.integers(0, 6))
+def test_reading_ahead_gives_each_chunk_in_its_turn_however_few_are_kept(turns, threads, kept):
+    class Disk:
+        def read(self, chunk, room):
+            reads.append(chunk)
+            room[:] = chunk[1]
+            return room
+
+    reads = []
+    stream = in_turn(Disk(), [("file", turn) for turn in turns], threads, 4096, kept)
+    assert [int(data[0]) for data in stream] == turns
+    if kept >= len(set(turns)):
+        assert len(reads) == len(set(turns))
 
 
 def test_checkpoint_that_goes_bad_between_its_two_readings_is_an_error(folder):
