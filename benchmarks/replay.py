@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 from moorage.policies.greedy import best_saves, greedy_plan
@@ -40,7 +41,7 @@ def run(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - started, usage.ru_maxrss / 1024
 
 
-def losses(snapshot: Snapshot) -> dict[str, float]:
+def losses(snapshot: Snapshot, submitted: Mapping[str, int]) -> dict[str, float]:
     """What each policy loses to free the nodes."""
     need = NODES - snapshot.idle
     savers, killed = snapshot.candidates(), snapshot.candidates(checkpoints=False)
@@ -49,6 +50,8 @@ def losses(snapshot: Snapshot) -> dict[str, float]:
     for job in snapshot.jobs:
         placed.append(Placed(job.id, -job.age_s, [Span(job.nodes, first)]))
         first += job.nodes
+    # Between equals, Slurm goes by the order of submission.
+    placed.sort(key=lambda job: submitted[job.id])
     idle = [Span(snapshot.idle, first)] if snapshot.idle else []
     lost = {}
     for suffix, jobs in (("kill", killed), ("save", savers)):
@@ -63,8 +66,10 @@ def losses(snapshot: Snapshot) -> dict[str, float]:
 
 def savings(log: Path = THETA, seed: int = 0) -> dict[str, float]:
     lost: Counter[str] = Counter()
-    for snapshot in snapshots(read_trace(log), INSTANTS, seed):
-        lost.update(losses(snapshot))
+    trace = read_trace(log)
+    submitted = {job: place for place, job in enumerate(trace.ids)}
+    for snapshot in snapshots(trace, INSTANTS, seed):
+        lost.update(losses(snapshot, submitted))
 
     def saved(ours: str, theirs: str) -> float:
         return 1 - lost[f"moorage_{ours}"] / lost[theirs] if lost[theirs] else math.nan
@@ -81,10 +86,10 @@ def savings(log: Path = THETA, seed: int = 0) -> dict[str, float]:
     }
 
 
-def figures(log: Path = THETA) -> dict[str, float]:
+def figures(log: Path = THETA, seed: int = 0) -> dict[str, float]:
     # Of all the policies, Moorage takes longest.
     times_s = [run("simulate", log, "--policy=moorage")[0] for _ in range(TIMINGS)]
-    return {"replay_s": statistics.median(times_s), **savings(log)}
+    return {"replay_s": statistics.median(times_s), **savings(log, seed)}
 
 
 def scaling(log: Path = RICC) -> dict[str, float]:
@@ -114,11 +119,12 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--log", type=Path, default=THETA, help="Theta's log of 2022, as SWF")
     parser.add_argument("--long-log", type=Path, default=RICC, help="RICC's log, as gzipped SWF")
+    parser.add_argument("--seed", type=int, default=0, help="of the instants and checkpoints")
     options = parser.parse_args()
     for path in (options.log, options.long_log):
         if not path.exists():
             raise SystemExit(f"replay.py: {path}: no such file; see --help")
-    measured = {**scaling(options.long_log), **figures(options.log)}
+    measured = {**scaling(options.long_log), **figures(options.log, options.seed)}
     rounded = {name: round(value, 3) for name, value in measured.items()}
     lines = (f"{name:32}{value:g}" for name, value in rounded.items())
     print(json.dumps(rounded) if options.json else "\n".join(lines))

@@ -11,6 +11,11 @@ def amount(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.5 or not value else f"{value:.2g}"
 
 
+def roughly(value: float) -> str:
+    """A simulation has no more than three digits to give."""
+    return amount(float(f"{value:.3g}"))
+
+
 def percent(share: float | None) -> str:
     """Never 100% for less than all."""
     if share is None:
@@ -58,7 +63,7 @@ def verdict(run: Run) -> str | None:
     hours = abs(run.figures[SLURM].lost_node_hours - run.figures[MOORAGE].lost_node_hours)
     return (
         f"Moorage loses {less_or_more(saved)} work than Slurm's default order: "
-        f"a difference of {amount(hours)} node-hours."
+        f"a difference of about {roughly(hours)} node-hours."
     )
 
 

@@ -11,7 +11,7 @@ from moorage.simulation.report.markup import Child, legend, table, tag
 from moorage.simulation.rivals import MOORAGE, NONE, POLICIES, SLURM
 from moorage.simulation.study import Run, Study
 from moorage.simulation.trace import Trace, format_span
-from moorage.simulation.wording import amount, met, percent
+from moorage.simulation.wording import amount, met, percent, roughly
 from moorage.units import format_count, printable
 
 _NO_FETCHING = "default-src 'none'; style-src 'unsafe-inline'"
@@ -60,25 +60,29 @@ def _section(title: str, *children: Child) -> Element:
 
 def _headline(name: str, trace: Trace, run: Run) -> Element:
     ours, stock, saved = run.figures[MOORAGE], run.figures[SLURM], run.saved(MOORAGE)
-    hours = amount(abs(stock.lost_node_hours - ours.lost_node_hours))
+    hours = abs(stock.lost_node_hours - ours.lost_node_hours)
     origin = "picked from the log" if run.scenario.urgent else "added to the log"
     lead = f"The replay has {format_count(ours.urgent_jobs, 'urgent job')}, {origin}. "
     if saved is None:
         title = tag("h1", "Slurm's default order loses no work here")
         lead += "There is nothing for Moorage to save."
     else:
-        words = ("saved ", " node-hours") if saved >= 0 else ("lost ", " node-hours more")
-        title = tag("h1", f"Moorage would have {words[0]}", tag("em", hours + words[1]))
+        words = (
+            ("saved about ", " node-hours") if saved >= 0 else ("lost about ", " node-hours more")
+        )
+        title = tag("h1", f"Moorage would have {words[0]}", tag("em", roughly(hours) + words[1]))
         lead += (
             f"Making room for {'them' if ours.urgent_jobs > 1 else 'it'}, Moorage loses "
             f"{wording.less_or_more(saved)} work than Slurm's default preemption, if "
             f"{'every job' if run.scenario.checkpointing == 1 else _able(run)} can checkpoint."
         )
+        if (share := hours / ours.useful_node_hours) >= 0.0005:
+            lead += f" The difference is {share:.1%} of all the work that was done."
 
     def card(what: str, figure: str, beside: str) -> Element:
         return tag("div", tag("dt", what), tag("dd", figure), tag("dd.beside", beside))
 
-    waiting = f"{met(run.figures[NONE])} with no preemption" if NONE in run.figures else ""
+    waiting = f"No preemption: {met(run.figures[NONE])}" if NONE in run.figures else ""
     cards = tag(
         "dl.cards",
         card(
@@ -113,7 +117,7 @@ def _able(run: Run) -> str:
 
 
 def _slurms(figure: str) -> str:
-    return f"{figure} under Slurm's default"
+    return f"Slurm's default: {figure}"
 
 
 def _policies(trace: Trace, run: Run) -> list[Child]:
@@ -145,12 +149,13 @@ def _policies(trace: Trace, run: Run) -> list[Child]:
         )
     heads: list[Child] = ["", "node-hours lost", "", "saved", "deadlines met", "urgent delay"]
     note = (
-        "Savings are against Slurm's default order; delays and waits are means. Utilisation counts "
-        "lost work too. Each policy makes its own history, so a few per cent between two is chance."
+        "Savings are against Slurm's default order; delays and waits are means. The last two "
+        "columns are utilisation, without and with lost work. "
+        "Each policy makes its own history, so a few per cent between two is chance."
     )
     return [
         legend(redone="work thrown away", saving="checkpointing and restoring"),
-        table("policies", [*heads, "batch wait", "useful work", "utili\u00adsation"], rows),
+        table("policies", [*heads, "batch wait", "useful work", "nodes busy"], rows),
         tag("p.note", " ".join(filter(None, [note, wording.recorded_wait(trace)]))),
     ]
 

@@ -20,7 +20,7 @@ from moorage.units import format_count, printable
 _ROWS = 5
 # The shares of the track before the urgent job arrives, and after its deadline.
 _BEFORE, _AFTER = 0.12, 0.10
-_FATES = {SAVE: "saved", KILL: "killed", ENDED: "ended by itself"}
+_FATES = {SAVE: "saves", KILL: "is killed", ENDED: "ends by itself"}
 
 
 def section(story: Story, scenario: Scenario) -> list[Child]:
@@ -40,7 +40,7 @@ def section(story: Story, scenario: Scenario) -> list[Child]:
         legend(
             kept="work kept",
             redone="work thrown away",
-            saving="checkpointing",
+            saving="saving, or waiting for the others",
             waiting="urgent job waits",
             urgent="urgent job runs",
         ),
@@ -83,12 +83,21 @@ class _Track:
 def _panel(
     title: str, story: Story, parts: Sequence[Part], starts_s: float, track: _Track
 ) -> list[Child]:
-    def row(name: str, detail: str, nodes: float, cell: Element, fate: str, lost: str) -> Element:
+    def row(
+        name: str, detail: str, nodes: float, cell: Element, fate: str, lost: str, then: str = ""
+    ) -> Element:
         job = tag("th", name, tag("small", detail, title=detail), scope="row")
         count = (
             f"{nodes:,.0f}" if nodes % 1 == 0 else f"{nodes:,.1f}" if nodes > 1 else f"{nodes:.2g}"
         )
-        return tag("tr", job, tag("td", count), cell, tag("td.words", fate), tag("td", lost))
+        return tag(
+            "tr",
+            job,
+            tag("td", count),
+            cell,
+            tag("td.words", fate, tag("small", then)),
+            tag("td", lost),
+        )
 
     def bars(part: Part) -> Element:
         began_s = story.notice_s - part.age_s
@@ -106,17 +115,22 @@ def _panel(
         alike = [part for part in parts if part.action == action]
         shown = alike if len(alike) <= _ROWS else alike[: _ROWS - 1]
         for part in shown:
-            said = f"{fate} after {format_span(part.age_s)}" if action != ENDED else fate
+            said = f"{fate}, {format_span(part.age_s)} into its run"
+            back = ""
             if part.resumed_s is not None:
-                said += f"; back {format_span(part.resumed_s - part.left_s)} later"
+                back = f"runs again {format_span(part.resumed_s - part.left_s)} later"
             name, lost = f"Job {printable(part.job, 24)}", amount(part.lost_node_hours)
-            rows.append(row(name, printable(part.label, 120), part.nodes, bars(part), said, lost))
+            rows.append(
+                row(name, printable(part.label, 120), part.nodes, bars(part), said, lost, back)
+            )
         if rest := alike[len(shown) :]:
             nodes, lost = sum(p.nodes for p in rest), amount(sum(p.lost_node_hours for p in rest))
             last = max(rest, key=lambda part: (part.left_s, part.age_s))
-            rows.append(row(f"{len(rest):,} more jobs", "", nodes, bars(last), fate, lost))
+            rows.append(
+                row(f"{len(rest):,} more jobs", "", nodes, bars(last), f"each {fate}", lost)
+            )
     total = amount(sum(part.lost_node_hours for part in parts))
     return [
         tag("h3", f"{title}: ", tag("span", f"{total} node-hours lost")),
-        table("timeline", ["", "nodes", track.head(), "", "lost"], rows),
+        table("timeline", ["", "nodes", track.head(), "", "node-hours lost"], rows),
     ]
