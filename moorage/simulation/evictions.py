@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from moorage.policies.clearing import SAVE
-from moorage.policies.cluster import Job
-from moorage.policies.preemption import KILL, Candidate, Option, Plan
+from moorage.policies.cluster import Job, Machine
+from moorage.policies.preemption import KILL, Candidate, Option
 from moorage.policies.pricing import SaveTerms, Standing, price
 from moorage.policies.rights import ANY, VictimRule, why_protected
 from moorage.policies.stock import Placed, Span
+from moorage.policies.time_limit import stopped_by
 from moorage.simulation.nodes import IdleNodes
 from moorage.simulation.rivals import AWAIT, Ending, Policy, Situation
 from moorage.simulation.scenario import Scenario
@@ -21,6 +22,10 @@ from moorage.simulation.workload import Workload
 ENDED = "ended"
 # A price is for each node alike, so one node stands for all of a job's.
 _ONE_NODE = {0: ("node",)}
+# With no OverTimeLimit.
+_MACHINE = Machine({})
+# The daemon's allowance for planning again after it has waited.
+_REPLANNING_S = 5
 
 
 class Attempt(NamedTuple):
@@ -41,6 +46,8 @@ class Eviction:
     job: int
     action: str
     attempt: Attempt
+    # When it stopped working, and when it left its nodes.
+    stopped_at: float
     left_at: float
     # The work that it added to its checkpoint, and the work that it must do again.
     kept_s: float
@@ -93,8 +100,15 @@ class Evictor:
         ):
             attempt = running[job]
             # The policies read a start at 0 as none, so the clock is moved on.
-            seen = Job(str(job), parts=_ONE_NODE, started_at=attempt.started_at + 1)
-            if has_limit and (wait_s := math.floor(attempt.due_at + 32 - now)) <= budget_s:
+            seen = Job(
+                str(job),
+                parts=_ONE_NODE,
+                started_at=attempt.started_at + 1,
+                ends_at=attempt.due_at + 1,
+                time_limit_s=attempt.due_at - attempt.started_at if has_limit else None,
+            )
+            gone_at = stopped_by(seen, _MACHINE)
+            if gone_at and (wait_s := math.floor(gone_at - now - 1)) <= budget_s:
                 ending.append(Ending(wait_s, seen.id, size))
             rule = for_latecomers if attempt.started_at > since else self.rule
             if not preemptible or why_protected(seen, evicted.get(job, 0), rule, now + 1):
@@ -127,18 +141,23 @@ class Evictor:
     ) -> tuple[float, list[Eviction]]:
         """When the victims have left, and what becomes of each.
 
-        All are told at once. Those that save stop working, and the rest work on, in vain, until
-        the last has saved or ended: the daemon requeues them together.
+        All are told once the awaited jobs have ended, or when they need the time that is left.
+        Those that save stop working, and the rest work on in vain: they are requeued together.
         """
         assert policy.choose is not None
         plan = policy.choose(situation if policy.checkpoints else situation.without_checkpoints())
         awaited = (running[int(v.id)].ends_at for v in plan.victims if v.action == AWAIT)
-        left_at = max([now + self._saving_s(plan), *awaited])
+        ended_at = max(awaited, default=now)
+        savers = {victim.id for victim in plan.victims if victim.action == SAVE}
+        allowed_s = sum(job.options[0].seconds for job in situation.candidates if job.id in savers)
+        told_at = min(ended_at, now + max(0, plan.seconds - allowed_s - _REPLANNING_S))
+        writers = [job for job in map(int, savers) if running[job].ends_at > told_at]
+        left_at = max(ended_at, told_at + self._saving_s(sorted(writers)))
         evictions = []
         for victim in plan.victims:
             job = int(victim.id)
             attempt, action = running[job], victim.action
-            stops_at = min(now if action == SAVE else left_at, attempt.ends_at)
+            stops_at = min(told_at if action == SAVE else left_at, attempt.ends_at)
             read_s = min(attempt.read_s, stops_at - attempt.started_at)
             kept_s = worked_s = stops_at - attempt.started_at - read_s
             if stops_at == attempt.ends_at:
@@ -148,13 +167,14 @@ class Evictor:
             ends_at = stops_at if action == ENDED else left_at
             checkpoint_s = read_s + ends_at - stops_at
             evictions.append(
-                Eviction(job, action, attempt, ends_at, kept_s, worked_s - kept_s, checkpoint_s)
+                Eviction(
+                    job, action, attempt, stops_at, ends_at, kept_s, worked_s - kept_s, checkpoint_s
+                )
             )
         return left_at, evictions
 
-    def _saving_s(self, plan: Plan) -> float:
+    def _saving_s(self, savers: list[int]) -> float:
         """Plans add the saves' times up. In fact they overlap, as far as the file system allows."""
-        savers = [int(victim.id) for victim in plan.victims if victim.action == SAVE]
         together_s = (
             self._workload.checkpoint_gb[savers].sum() / self._scenario.costs.total_gb_per_s
         )

@@ -19,6 +19,7 @@ class Part:
     nodes: float
     action: str = ""
     age_s: float = 0
+    stopped_s: float = 0
     left_s: float = 0
     resumed_s: float | None = None
     lost_node_hours: float = 0
@@ -41,9 +42,8 @@ def typical(trace: Trace, workload: Workload, handovers: Sequence[Handover]) -> 
     saving = [h for h in handovers if any(each.action == SAVE for each in h.evictions)]
 
     def gain(handover: Handover) -> float:
-        lost = [sum(_lost(workload, handover, each) for each in evictions)
-                for evictions in (handover.instead, handover.evictions)]  # fmt: skip
-        return lost[0] - lost[1]
+        theirs = sum(_lost(workload, each) for each in handover.instead)
+        return theirs - sum(_lost(workload, each) for each in handover.evictions)
 
     if not (ranked := sorted(saving or handovers, key=gain)):
         return None
@@ -56,9 +56,10 @@ def typical(trace: Trace, workload: Workload, handovers: Sequence[Handover]) -> 
                 *_named(trace, workload, each.job),
                 action=each.action,
                 age_s=handover.at - each.attempt.started_at,
+                stopped_s=each.stopped_at - arrived_at,
                 left_s=each.left_at - arrived_at,
                 resumed_s=None if each.resumed_at is None else each.resumed_at - arrived_at,
-                lost_node_hours=_lost(workload, handover, each),
+                lost_node_hours=_lost(workload, each),
             )
             for each in sorted(evictions, key=lambda each: -workload.size[each.job])
         ]
@@ -74,11 +75,11 @@ def typical(trace: Trace, workload: Workload, handovers: Sequence[Handover]) -> 
     )
 
 
-def _lost(workload: Workload, handover: Handover, eviction: Eviction) -> float:
+def _lost(workload: Workload, eviction: Eviction) -> float:
     """With the read that a save leads to, and without the one that an earlier save led to."""
     lost_s = eviction.redone_s
     if eviction.action == SAVE:
-        lost_s += eviction.left_at - handover.at + workload.write_s[eviction.job]
+        lost_s += eviction.left_at - eviction.stopped_at + workload.write_s[eviction.job]
     return float(lost_s * workload.size[eviction.job] / workload.per_node / 3600)
 
 

@@ -158,6 +158,14 @@ def test_job_near_its_limit_is_awaited_by_moorage_and_killed_by_slurm():
     assert evicted(replayed(rows, 2, "moorage")[1]) == [[(0, "save")]]
 
 
+def test_victim_works_on_while_another_job_is_awaited():
+    rows = [Row(0, 1, 1500, 1500), Row(0, 1, 5000), Row(1000, 2, 10, qos="urgent")]
+
+    _, history, figures = replayed(rows, 2, "moorage")
+
+    assert (history.first_start[2], figures.lost_node_hours * 3600) == (1512, pytest.approx(20))
+
+
 @pytest.mark.parametrize(("last", "first"), [(False, 0), (True, 1)])
 def test_victim_keeps_its_place_in_the_queue_or_goes_last(last, first):
     rows = [Row(0, 2, 500), Row(5, 2, 500), Row(10, 2, 10, qos="urgent")]

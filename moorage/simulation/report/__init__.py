@@ -147,7 +147,7 @@ def _policies(trace: Trace, run: Run) -> list[Child]:
                 *(tag("td", figure) for figure in figures),
             )
         )
-    heads: list[Child] = ["", "node-hours lost", "", "saved", "deadlines met", "urgent delay"]
+    heads: list[Child] = ["", "node\u2011hours lost", "", "saved", "deadlines met", "urgent delay"]
     note = (
         "Savings are against Slurm's default order; delays and waits are means. The last two "
         "columns are utilisation, without and with lost work. "

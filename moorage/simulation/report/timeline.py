@@ -102,8 +102,8 @@ def _panel(
     def bars(part: Part) -> Element:
         began_s = story.notice_s - part.age_s
         if part.action == SAVE:
-            kept = ("kept", began_s, story.notice_s)
-            return track.cell(kept, ("saving", story.notice_s, part.left_s))
+            kept = ("kept", began_s, part.stopped_s)
+            return track.cell(kept, ("saving", part.stopped_s, part.left_s))
         return track.cell(("redone" if part.action == KILL else "kept", began_s, part.left_s))
 
     urgent = story.urgent
