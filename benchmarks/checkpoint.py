@@ -5,6 +5,7 @@ All write to one folder, in turns, and each figure is a median. docs/benchmarks.
 
 import argparse
 import contextlib
+import gc
 import json
 import math
 import mmap
@@ -347,6 +348,8 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     job = Training()
+    # Or full collections, which walk all of torch, would fall on the peers' calls at random.
+    gc.freeze()
     figures: Figures = {"state_bytes": job.size_bytes()}
     for name in options.only:
         with tempfile.TemporaryDirectory(prefix="moorage-", dir=options.dir) as home:
