@@ -92,10 +92,15 @@ def settle() -> None:
     os.sync()
 
 
-def warm_room(size_bytes: int, flags: int = mmap.MAP_PRIVATE) -> mmap.mmap:
+def new_room(size_bytes: int, flags: int = mmap.MAP_PRIVATE) -> mmap.mmap:
     room = mmap.mmap(-1, size_bytes + -size_bytes % 4096, flags)
     if flags == mmap.MAP_PRIVATE:
         room.madvise(mmap.MADV_HUGEPAGE)
+    return room
+
+
+def warm_room(size_bytes: int, flags: int = mmap.MAP_PRIVATE) -> mmap.mmap:
+    room = new_room(size_bytes, flags)
     torch.frombuffer(room, dtype=torch.int32).random_()
     return room
 
@@ -234,6 +239,7 @@ def restoring(home: Path, job: Training, rounds: int) -> Figures:
     s = in_turns(
         rounds,
         raw=lambda: timed(lambda: raw_read(home / "raw", room)),
+        raw_new=lambda: timed(lambda: raw_read(home / "raw", new_room(len(room)))),
         restore=into_fresh_optimizer,
         in_place=lambda: cold_restore(folder, job.state),
     )
@@ -241,6 +247,7 @@ def restoring(home: Path, job: Training, rounds: int) -> Figures:
     return {
         "restore_vs_raw": s["restore"] / s["raw"],
         "restore_in_place_vs_raw": s["in_place"] / s["raw"],
+        "restore_vs_raw_into_new_memory": s["restore"] / s["raw_new"],
         "restore_s": s["restore"],
         "raw_read_s": s["raw"],
     }

@@ -103,6 +103,7 @@ class Checkpointer:
         self._started = self._restored = False
         self._is_moving_state = False
         self._has_ticked = False
+        self._has_daemon = bool(os.environ.get(SOCKET_VARIABLE))
         self._answered_id = -1
         self._restored_from: dict[str, int] = {}
         self._watch_optimizers()
@@ -125,13 +126,27 @@ class Checkpointer:
     def restore(self, state: Any) -> int:
         """Fill `state` in place from the newest whole checkpoint. Returns its step, or 0."""
         self._restored = True
-        try:
-            self._start(Call.RESTORE)
-            return self._restore(state)
-        finally:
-            # A worker that is forked while the flusher starts would keep its socket open.
-            if os.getpid() == self._pid and not self._is_moving_state:
-                self._writer.finish_connecting()
+        self._start(Call.RESTORE)
+        with self._agreement.meeting(Call.RESTORE):
+            check_root(state)
+            self._writer.fence()
+        self._ledger.wait(Call.RESTORE)
+        writer = self._writer
+        with self._moving_state():
+            rescue = self._rescue_local_saves()
+            step, writer.damaged, self._restored_from = restore_newest(
+                writer.folder,
+                writer.directory,
+                self._agreement,
+                state,
+                budget_bytes=self._setting.pool_bytes,
+                nearer=functools.partial(writer.ladder.nearer, writer.link),
+                mend=rescue.mend if rescue else lambda _: False,
+            )
+        if not self._has_daemon:
+            writer.start_own_flusher()
+        self._schedule.saved_at = self._schedule.ticked_at = time.monotonic()
+        return step
 
     def save(self, step: int, state: Any) -> Save:
         """Begin to save `state` as it is now. Waits if two earlier saves are not yet durable."""
@@ -216,26 +231,6 @@ class Checkpointer:
             ledger.review(Call.SAVE)
         return save
 
-    def _restore(self, state: Any) -> int:
-        with self._agreement.meeting(Call.RESTORE):
-            check_root(state)
-            self._writer.fence()
-        self._ledger.wait(Call.RESTORE)
-        writer = self._writer
-        with self._moving_state():
-            rescue = self._rescue_local_saves()
-            step, writer.damaged, self._restored_from = restore_newest(
-                writer.folder,
-                writer.directory,
-                self._agreement,
-                state,
-                budget_bytes=self._setting.pool_bytes,
-                nearer=functools.partial(writer.ladder.nearer, writer.link),
-                mend=rescue.mend if rescue else lambda _: False,
-            )
-        self._schedule.saved_at = self._schedule.ticked_at = time.monotonic()
-        return step
-
     def _rescue_local_saves(self) -> Rescue | None:
         writer, ladder = self._writer, self._writer.ladder
         if not ladder.ranks or not writer.attempt:
@@ -252,6 +247,8 @@ class Checkpointer:
         """Or a preemption would be the first to find a cold pool, or an unsavable state."""
         with self._agreement.meeting(Call.TICK, step):
             blocks, _ = split_aliases(Snapshot(state).blocks)
+            if not self._has_daemon:
+                self._writer.connect_early()
         self._schedule.size_bytes = sum(block.size_bytes for block in blocks.values())
         if (link := self._writer.link) and not link.slots.fill_bytes:
             # The least that this rank will write: what all ranks hold, they share.
@@ -285,7 +282,7 @@ class Checkpointer:
             self._agreement.close()
 
     def _start(self, call: Call) -> None:
-        """Claim the folder, and get a flusher now so that a notice need not wait for one."""
+        """Claim the folder, and get the node daemon's flusher now, ahead of any notice."""
         if not self._finalizer.alive:
             raise CheckpointError("this Checkpointer is closed")
         if os.getpid() != self._pid:
@@ -311,10 +308,9 @@ class Checkpointer:
                     f"{printable(self._writer.directory)} holds checkpoints that were not "
                     "restored, and new saves will replace them; call restore first to resume"
                 )
-            # The node daemon's flusher may hold a copy to restore from. A new one holds none.
-            self._writer.connect_early(
-                in_background=call is Call.RESTORE and not os.environ.get(SOCKET_VARIABLE)
-            )
+            # It may hold a copy to restore from.
+            if self._has_daemon:
+                self._writer.connect_early()
         self._started = True
 
     @contextlib.contextmanager

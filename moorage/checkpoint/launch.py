@@ -35,6 +35,18 @@ class Connection(NamedTuple):
     process: subprocess.Popen[bytes] | None
 
 
+class Child(NamedTuple):
+    """A flusher of our own that has been started, and not yet spoken to."""
+
+    sock: socket.socket
+    process: subprocess.Popen[bytes]
+
+    def end(self) -> None:
+        self.sock.close()
+        self.process.kill()
+        self.process.wait()
+
+
 def default_pool_bytes() -> int:
     return min(_DEFAULT_POOL_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
 
@@ -45,8 +57,8 @@ def current_umask() -> int:
     return int(found[1], 8) if found else 0o077
 
 
-def connect(folders: list[int], request: Open) -> Connection:
-    if path := os.environ.get(job.SOCKET_VARIABLE):
+def connect(folders: list[int], request: Open, child: Child | None) -> Connection:
+    if not child and (path := os.environ.get(job.SOCKET_VARIABLE)):
         try:
             return _open(_ask_daemon(path), folders, request, None)
         except _FAULTS as error:
@@ -56,10 +68,10 @@ def connect(folders: list[int], request: Open) -> Connection:
             )
     try:
         try:
-            return _start_own(folders, request, isolated=True)
+            return _open_own(child or start_own(request), folders, request)
         except (EOFError, ConnectionError):
             # An isolated Python does not find a Moorage on PYTHONPATH or in ~/.local.
-            return _start_own(folders, request, isolated=False)
+            return _open_own(start_own(request, isolated=False), folders, request)
     except _FAULTS as error:
         raise CheckpointError(f"cannot start a flusher: {error}") from error
 
@@ -74,7 +86,7 @@ def _ask_daemon(path: str) -> socket.socket:
     return socket.socket(fileno=fds[0])
 
 
-def _start_own(folders: list[int], request: Open, *, isolated: bool) -> Connection:
+def start_own(request: Open, *, isolated: bool = True) -> Child:
     pool_bytes = request.pool_bytes or default_pool_bytes()
     control, its_control = packets.pair()
     ours, theirs = packets.pair()
@@ -102,11 +114,14 @@ def _start_own(folders: list[int], request: Open, *, isolated: bool) -> Connecti
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         on_failure.pop_all()
+    return Child(keep_from_children(ours), process)
+
+
+def _open_own(child: Child, folders: list[int], request: Open) -> Connection:
     try:
-        return _open(ours, folders, request, process)
+        return _open(child.sock, folders, request, child.process)
     except BaseException:
-        process.kill()
-        process.wait()
+        child.end()
         raise
 
 

@@ -1,13 +1,13 @@
 """Read a folder's newest whole checkpoint from outside the job that writes it."""
 
 import contextlib
-import gc
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from moorage.checkpoint.catalog import read_manifest
 from moorage.checkpoint.chunks import chunks_of
+from moorage.checkpoint.collector import collecting_rarely
 from moorage.checkpoint.copies import SHARED, FolderCopy
 from moorage.checkpoint.folder import CheckpointId, Folder, folder_path
 from moorage.checkpoint.log import say
@@ -34,18 +34,6 @@ def warn_of_fallback(directory: str, faults: dict[str, str], step: int) -> None:
         say(f"skipped {os.path.join(directory, name)}: {fault}; falling back to step {step}")
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A plan is many small objects and no garbage. Collections would double the time it takes."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def load(directory: str | os.PathLike[str], step: int | None = None) -> dict[Any, Any]:
     """The newest whole checkpoint, or the newest of `step`, as a dict.
 
@@ -55,7 +43,7 @@ def load(directory: str | os.PathLike[str], step: int | None = None) -> dict[Any
     return with_newest(directory, step, _states)
 
 
-@collector_paused()
+@collecting_rarely()
 def _states(source: Source) -> dict[Any, Any]:
     maker, steps = Rebuilder(source), []
     for rank in range(source.catalog.ranks):

@@ -11,7 +11,7 @@ from moorage.checkpoint.copies import SHARED, Copy, FolderCopy
 from moorage.checkpoint.folder import CheckpointId, Folder
 from moorage.checkpoint.log import say
 from moorage.checkpoint.manifest import DamagedError, Manifest, NewerFormatError
-from moorage.checkpoint.reader import collector_paused, none_is_whole, warn_of_fallback
+from moorage.checkpoint.reader import none_is_whole, warn_of_fallback
 from moorage.checkpoint.refill import Refill
 from moorage.checkpoint.source import Source
 from moorage.checkpoint.transfer import Transfer
@@ -31,7 +31,6 @@ class _Fault(NamedTuple):
     is_newer: bool
 
 
-@collector_paused()
 def restore_newest(
     folder: Folder,
     directory: str,

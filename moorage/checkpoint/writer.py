@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from moorage.checkpoint import launch
 from moorage.checkpoint.attempt import FLUSH_WAIT_S, Attempt
 from moorage.checkpoint.background import Background
 from moorage.checkpoint.capture import fence
@@ -16,7 +17,6 @@ from moorage.checkpoint.capture.run import Capture
 from moorage.checkpoint.capture.save import Save
 from moorage.checkpoint.commit import FENCED
 from moorage.checkpoint.folder import WORK, CheckpointId, Folder, attempt_path
-from moorage.checkpoint.launch import current_umask
 from moorage.checkpoint.levels.ladder import Ladder
 from moorage.checkpoint.levels.local import identity_of
 from moorage.checkpoint.log import say
@@ -40,6 +40,7 @@ class Writer:
         self._sequence = 0
         self._last: Save | None = None
         self._capture: Capture | None = None
+        self._child: launch.Child | None = None
         self.link: FlusherLink | None = None
         self.ladder = Ladder(None, None, partner=False)
         self.attempt = 0
@@ -88,20 +89,17 @@ class Writer:
                 os.utime(WORK, dir_fd=self.folder.fd)
             time.sleep(0.1)
 
-    def connect_early(self, *, in_background: bool) -> None:
-        def attempt() -> None:
-            try:
-                self.connect()
-            except (CheckpointError, OSError) as error:
-                say(f"{error}; trying again at the first save")
+    def start_own_flusher(self) -> None:
+        """Without waiting for it: it gets ready during the job's first step."""
+        if self.attempt and not self.link and not self._child:
+            with contextlib.suppress(OSError):  # Connecting tries again, and says why not.
+                self._child = launch.start_own(self._request)
 
-        if in_background:
-            self._background.submit(attempt)
-        else:
-            attempt()
-
-    def finish_connecting(self) -> None:
-        self._background.drain()
+    def connect_early(self) -> None:
+        try:
+            self.connect()
+        except CheckpointError as error:
+            say(f"{error}; trying again at the first save")
 
     def connect(self) -> FlusherLink:
         """The flusher, which is a new one if the last has died."""
@@ -110,9 +108,11 @@ class Writer:
                 self.link.unpin()
             if not self.folder.exists(attempt_path(self.attempt)):
                 raise CheckpointError(f"cannot write to {self.directory}: {FENCED}")
-            request = replace(self._request, attempt=self.attempt, umask=current_umask())
-            local = self.ladder.local.folder if self.ladder.local else None
-            self.link = FlusherLink(self.folder, local, request, self._on_durable)
+            request = replace(self._request, attempt=self.attempt, umask=launch.current_umask())
+            folders = [self.folder.fd] + ([local.folder.fd] if (local := self.ladder.local) else [])
+            child, self._child = self._child, None
+            connection = launch.connect(folders, request, child)
+            self.link = FlusherLink(connection, self.folder, self._on_durable)
         return self.link
 
     def new_save(self, step: int, began_at: float) -> Save:
@@ -163,6 +163,8 @@ class Writer:
             self._background.close(_TIDY_S)
             if self.link:
                 self.link.close(_TIDY_S, for_good=for_good)
+            if self._child:
+                self._child.end()
             self.ladder.close(_TIDY_S)
             if self._claimed:
                 self._claimed.release()

@@ -40,6 +40,8 @@ def local_shards(local):
 
 def test_rollback_in_a_running_job_reads_memory(folder):
     with moorage.Checkpointer(folder) as ckpt:
+        # A first save, into a cold pool, may use a slot twice.
+        ckpt.save(0, filled(0, SIZE)).wait()
         ckpt.save(1, filled(1, SIZE))
         state = filled(0, SIZE)
         assert ckpt.restore(state) == 1
@@ -50,6 +52,7 @@ def test_rollback_in_a_running_job_reads_memory(folder):
 def test_process_that_takes_over_after_a_crash_reads_memory(folder, start, daemon):
     source = f"""
         ckpt = moorage.Checkpointer(folder)
+        ckpt.save(0, {{"x": np.zeros({SIZE})}}).wait()
         ckpt.save(1, {{"x": np.ones({SIZE})}}).wait("captured")
         os.kill(os.getpid(), signal.SIGKILL)
     """

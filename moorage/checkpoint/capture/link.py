@@ -25,13 +25,11 @@ _ANSWER_S = 2.0
 class FlusherLink:
     def __init__(
         self,
+        connection: launch.Connection,
         folder: Folder,
-        local: Folder | None,
-        request: wire.Open,
         on_durable: Callable[[Save], None],
     ) -> None:
-        folders = [folder.fd, local.fd] if local else [folder.fd]
-        self._sock, pool, chunk_bytes, self._process = launch.connect(folders, request)
+        self._sock, pool, chunk_bytes, self._process = connection
         self._folder, self._on_durable = folder, on_durable
         self.slots = Slots(pool, chunk_bytes)
         self.outlives_job = self._process is None
