@@ -107,6 +107,8 @@ def simulate(
     def read() -> "Trace":
         if report is not None:
             _check_writable(report, file)
+        if file is None and any((columns, dates, decimal, cpus_per_node)):
+            raise BadInputError("an option says how to read a log, but no log is named")
         if file is None:
             return synthetic_trace()
         return logs.read(file, columns, dates, decimal, cpus_per_node, max_input)

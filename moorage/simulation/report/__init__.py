@@ -74,7 +74,8 @@ def _headline(name: str, trace: Trace, run: Run) -> Element:
         lead += (
             f"Making room for {'them' if ours.urgent_jobs > 1 else 'it'}, Moorage loses "
             f"{wording.less_or_more(saved)} work than Slurm's default preemption, if "
-            f"{'every job' if run.scenario.checkpointing == 1 else _able(run)} can checkpoint."
+            f"{'every job' if run.scenario.checkpointing == 1 else _able(run)} can checkpoint "
+            f"when asked, and {_unasked(run)}."
         )
         if (share := hours / ours.useful_node_hours) >= 0.0005:
             lead += f" The difference is {share:.1%} of all the work that was done."
@@ -114,6 +115,11 @@ def _headline(name: str, trace: Trace, run: Run) -> Element:
 
 def _able(run: Run) -> str:
     return f"{assumptions.options(run.scenario)['checkpointing']} of jobs"
+
+
+def _unasked(run: Run) -> str:
+    every_s = run.scenario.saves_every_s
+    return f"also does every {assumptions.say_time(every_s)}" if every_s else "none does so unasked"
 
 
 def _slurms(figure: str) -> str:
