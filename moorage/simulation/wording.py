@@ -71,7 +71,7 @@ def smaller_savings(run: Run) -> list[str]:
     """The headline is against Slurm's weakest setting, so these always stand beside it."""
     said = []
     if (saved := run.saved(MOORAGE_KILL)) is not None:
-        said.append(f"With no checkpoints at all, Moorage loses {less_or_more(saved)}.")
+        said.append(f"With no checkpoints at all, it loses {less_or_more(saved)}.")
     rivals = {
         YOUNGEST: "Slurm set to preempt the youngest first",
         SLURM_CKPT: "Slurm's own victims given the same checkpoints",
@@ -84,5 +84,5 @@ def smaller_savings(run: Run) -> list[str]:
     ]
     if against:
         listed = ", ".join(against[:-1]) + " and " * (len(against) > 1) + against[-1]
-        said.append(f"With checkpoints, it loses {listed}.")
+        said.append(f"With checkpoints, Moorage loses {listed}.")
     return said

@@ -109,13 +109,21 @@ def test_sweep_over_mpi_ranks_gives_what_one_process_gives(log, tmp_path):
     ]
 
 
+def test_sweep_runs_under_srun(start_cluster, log):
+    cluster = start_cluster(2, with_moorage=False)
+
+    done = cluster.out("srun", "-N2", "--mpi=pmix", "moorage", "simulate", log, *SWEEP, "--json")
+
+    assert (json.loads(done)["ranks"], json.loads(done)["runs"]) == (2, runs(log, *SWEEP))
+
+
 def test_bad_input_under_mpi_is_said_once_and_ends_every_rank(log):
     done = under_mpi(2, "-", "--urgent=qos=top", input=log.read_text())
 
     assert (done.returncode, done.stderr.count("moorage: --urgent=qos=top")) == (2, 1)
 
 
-def test_tasks_that_mpi_does_not_join_are_refused(log):
+def test_several_tasks_without_mpi4py_are_told_how_to_install_it():
     code = "import sys; sys.modules['mpi4py'] = None; from moorage.cli.main import main; main()"
     env = os.environ | {"SLURM_STEP_NUM_TASKS": "4"}
 

@@ -61,8 +61,10 @@ def _section(title: str, *children: Child) -> Element:
 def _headline(name: str, trace: Trace, run: Run) -> Element:
     ours, stock, saved = run.figures[MOORAGE], run.figures[SLURM], run.saved(MOORAGE)
     hours = abs(stock.lost_node_hours - ours.lost_node_hours)
-    origin = "picked from the log" if run.scenario.urgent else "added to the log"
-    lead = f"The replay has {format_count(ours.urgent_jobs, 'urgent job')}, {origin}. "
+    urgent = format_count(ours.urgent_jobs, "urgent job")
+    lead = f"The replay takes {urgent} from the log. "
+    if nodes := run.scenario.urgent_nodes:
+        lead = f"The replay adds {urgent} of {format_count(nodes, 'node')} to the log. "
     if saved is None:
         title = tag("h1", "Slurm's default order loses no work here")
         lead += "There is nothing for Moorage to save."
