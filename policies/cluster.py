@@ -117,6 +117,8 @@ class Demand:
     max_nodes: int | None = None
     tasks: int = 1
     cpus_per_task: int = 1
+    # Whether its tasks may outnumber its CPUs.
+    overcommits: bool = False
     max_tasks_per_node: int | None = None
     max_tasks_per_socket: int | None = None
     max_tasks_per_core: int | None = None

@@ -48,7 +48,7 @@ class Needs:
         if any(free.get(name, 0) < amount for name, amount in self.floor.items()):
             return None
         return {
-            total: min(self.most[total], *(r.units(free.get(r.resource, 0)) for r in rates))
+            total: min([self.most[total], *(r.units(free.get(r.resource, 0)) for r in rates)])
             for total, rates in self.rates.items()
         }
 
@@ -70,7 +70,9 @@ def totals_of(demand: Demand) -> Amounts:
     return {TASKS: demand.tasks, **demand.gres_in_all}
 
 
-def needs_of(demand: Demand, node: Resources, least: Amounts | None = None) -> Needs:
+def needs_of(
+    demand: Demand, node: Resources, least: Amounts | None = None, least_cpus: int = 0
+) -> Needs:
     """`least` are the units that the node must take, since the others cannot take them all."""
     sockets, cores, threads = node.layout
     threads = threads or 1
@@ -95,7 +97,12 @@ def needs_of(demand: Demand, node: Resources, least: Amounts | None = None) -> N
         rates = [Rate(name, count) for name, count in gres.items() if count]
         return rates + of_threads(gpus * demand.cpus_per_gpu) + [r for r in memory if r.each]
 
-    rates = {TASKS: (*of_threads(task_threads), *of_gres(demand.gres_per_task))}
+    rates = {
+        TASKS: (
+            *of_threads(0 if demand.overcommits else task_threads),
+            *of_gres(demand.gres_per_task),
+        )
+    }
     rates |= {name: tuple(of_gres({name: 1})) for name in demand.gres_in_all}
     most = dict(totals_of(demand))
     most[TASKS] = min(
@@ -106,6 +113,10 @@ def needs_of(demand: Demand, node: Resources, least: Amounts | None = None) -> N
     )
 
     floor: dict[str, int] = defaultdict(int)
+    floor[CPUS] = least_cpus
+    if demand.overcommits and demand.cpus_per_task > 1:
+        # Slurm then still passes over nodes with too few CPUs for --ntasks-per-node.
+        floor[CPUS] = max(least_cpus, (demand.max_tasks_per_node or 1) * demand.cpus_per_task)
     names_memory = demand.memory_per_cpu_mb or demand.memory_per_gpu_mb
     floor[MEMORY] = demand.per_node.memory_mb or (0 if names_memory else node.memory_mb)
     for rate in (*of_threads(demand.per_node.cpus), *of_gres(demand.per_node.gres)):

@@ -42,7 +42,7 @@ def takes_whole_nodes(demand: Demand, partition: Partition) -> bool:
     """Or might: which of a node's cores are free is not modelled."""
     sockets, cores, _ = demand.per_node.layout
     placed = sockets > 1 or cores > 1 or demand.max_tasks_per_socket or demand.bound_to_gres
-    return bool(demand.exclusive or partition.exclusive or placed)
+    return bool(demand.exclusive or partition.exclusive or placed or demand.overcommits)
 
 
 class Obstacles:
@@ -71,7 +71,13 @@ class Obstacles:
                 self._least = max(self._least, math.ceil(total / largest))
                 if self._least <= self._most < math.inf:
                     self._least_units[name] = max(1, total - (int(self._most) - 1) * largest)
-        needs = {kind: needs_of(demand, total, self._least_units) for kind, total in kinds.items()}
+        # Slurm counts on each further node to bring a core as wide as those of the one at hand.
+        threads = max((total.layout[2] for total in kinds.values()), default=0)
+        least_cpus = threads if 1 < demand.nodes < demand.tasks else 0
+        needs = {
+            kind: needs_of(demand, total, self._least_units, least_cpus)
+            for kind, total in kinds.items()
+        }
         fits = {kind for kind in kinds if needs[kind].takes(amounts_of(kinds[kind])) is not None}
         self._nodes = {n.name: (n, needs[kind]) for n in nodes if (kind := _kind(n.total)) in fits}
         self.jobs = {job.id for name in self._nodes for job in occupants.get(name, ())}

@@ -1,16 +1,16 @@
-"""Quick ways to make any room, and a quick bound on the best. They also tell which hosts matter."""
+"""Quick, greedy ways to make any room."""
 
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from moorage.policies.host_bound import Charges, least_charges, spread
 from moorage.policies.needs import Amounts
 from moorage.policies.preemption import KILL
 from moorage.policies.room import SAVE, Host, Room, Terms, Way
 
-Charges = Mapping[str, float]
 Value = TypeVar("Value")
 
 
@@ -19,8 +19,8 @@ def rough_ways(room: Room, terms: Terms) -> list[Way]:
     kills = {job: cost.kill for job, cost in terms.costs.items()}
     even = {name: math.ceil(total / room.least_nodes) for name, total in room.totals.items()}
     ways = []
-    for charges in _distinct([_least_charges(terms, terms.delay_price), kills]):
-        for each in _distinct([charges, _spread(room, charges)]):
+    for charges in _distinct([least_charges(terms, terms.delay_price), kills]):
+        for each in _distinct([charges, spread(room, charges, room.least_nodes)]):
             for units in _distinct([even, {}]):
                 if gone := _greedy(room, each, units):
                     ways += _way(room, terms, *gone)
@@ -29,54 +29,8 @@ def rough_ways(room: Room, terms: Terms) -> list[Way]:
     return ways
 
 
-def least_losses(room: Room, terms: Terms) -> tuple[float, dict[Host, float]]:
-    """A lower bound on the loss of any way, and on that of a way which uses each host."""
-    charges = _least_charges(terms, 0)
-    shares = _spread(room, charges, room.most_nodes)
-    parts = {host: _least_to_use(host, shares) for host in room.hosts}
-    cheapest = sorted(parts, key=lambda host: (not host.required, parts[host]))[: room.least_nodes]
-    least, among = math.fsum(parts[host] for host in cheapest), set(cheapest)
-    dearest = max((parts[host] for host in cheapest if not host.required), default=0)
-    with_host = {
-        host: max(least + (part - dearest) * (host not in among), _least_to_use(host, charges))
-        for host, part in parts.items()
-    }
-    return max(least, min(with_host.values())), with_host
-
-
 def _distinct(values: Sequence[Value]) -> Iterator[Value]:
     return (value for number, value in enumerate(values) if value not in values[:number])
-
-
-def _least_charges(terms: Terms, price: float) -> Charges:
-    return {
-        job: min(cost.kill, cost.save + price * cost.save_s)
-        if cost.save is not None and cost.save_s <= terms.budget_s
-        else cost.kill
-        for job, cost in terms.costs.items()
-    }
-
-
-def _spread(room: Room, charges: Charges, nodes: int | None = None) -> Charges:
-    """A wide job is paid for once, so each host that it frees bears a part."""
-    widths = Counter(job for host in room.hosts for job in host.jobs)
-    most = nodes or room.least_nodes
-    return {job: charge / min(widths[job] or 1, most) for job, charge in charges.items()}
-
-
-def _least_to_use(host: Host, charges: Charges) -> float:
-    """As if jobs could be evicted in part, and only one resource were short."""
-    covers = [0.0]
-    for name, wanted in host.needs.floor.items() if host.holders else ():
-        if (short := wanted - host.free.get(name, 0)) <= 0:
-            continue
-        helps = [(charges[j], min(h[name], short)) for j, h in host.holders.items() if h.get(name)]
-        cover = 0.0
-        for charge, amount in sorted(helps, key=lambda pair: pair[0] / pair[1]):
-            cover += charge * min(1, max(0, short) / amount)
-            short -= amount
-        covers.append(cover)
-    return sum(charges[job] for job in host.blockers) + max(covers)
 
 
 def _to_evict(host: Host, charges: Charges, gone: Collection[str], units: Amounts) -> list[str]:

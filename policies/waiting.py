@@ -63,8 +63,12 @@ def best_wait(
             return (math.inf,)
         cost = longer.terms.cost(longer.way.loss, longer.way.seconds)
         sooner_s = steps_s[high] - steps_s[low + 1]
-        seconds = max(steps_s[low + 1], 0 if terms.delay_price else longer.way.seconds)
-        return rounded(cost - terms.delay_price * sooner_s), seconds
+        saving_s = 0 if terms.delay_price else longer.way.seconds
+        return (
+            rounded(cost - terms.delay_price * sooner_s),
+            max(steps_s[low + 1], saving_s),
+            saving_s,
+        )
 
     def differ(low: int, high: int) -> bool:
         curves = [getattr(tried.get(step), "by_saving", None) for step in (low, high)]
@@ -82,7 +86,7 @@ def best_wait(
     untried = []
     while spans:
         hope, low, high = heapq.heappop(spans)
-        hopeful = hope < min(each.rank[:2] for each in found())
+        hopeful = hope < min(each.rank[:3] for each in found())
         if left_s() <= 0 or not (hopeful or (whole_curve and differ(low, high))):
             untried.append((low, high))
         else:

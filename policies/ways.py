@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from moorage.policies.host_bound import least_losses
 from moorage.policies.preemption import Candidate, Option, Plan, plan_curve
 from moorage.policies.room import SAVE, Host, Room, Solved, Terms, TimeLeft, Way, rounded
-from moorage.policies.rough_ways import least_losses, rough_ways
+from moorage.policies.rough_ways import rough_ways
 
 if TYPE_CHECKING:
     from moorage.policies.program import Program
@@ -59,7 +60,7 @@ def solve(room: Room, terms: Terms, left_s: TimeLeft, whole_curve: bool) -> Solv
     if not ways:
         return solved()
     best = min(ways, key=terms.rank)
-    if best.seconds and left_s() > 0:
+    if best.seconds and _is_proven(ways, bound, terms) and left_s() > 0:
         program = _program(room, terms, with_host, ways, _FIRST_SIZE)[0]
         ways += filter(None, [program.quicker(best, min(_TIE_S, left_s() / 2))])
     if whole_curve and left_s() > 0:

@@ -102,7 +102,9 @@ class Handovers:
         """Plan again on the reserved nodes, and tell the victims unless it is too early."""
         survey = self._look()
         machine = self._machine(survey, handover)
-        clearing = survey.clear(on_nodes(demand, handover), machine, handover.deadline)
+        clearing = survey.clear(
+            on_nodes(demand, handover), machine, handover.deadline, reserved=True
+        )
         fresh = survey.jobs.get(handover.job)
         if fresh is None or fresh.state != "PENDING":
             self._finish(handover, fresh)

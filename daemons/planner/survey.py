@@ -115,12 +115,21 @@ class Survey:
         return [job for job in held if job.state != "COMPLETING" or self.is_stuck(job)]
 
     def clear(
-        self, demand: Demand, machine: Machine, deadline: float, *, whole_curve: bool = False
+        self,
+        demand: Demand,
+        machine: Machine,
+        deadline: float,
+        *,
+        reserved: bool = False,
+        whole_curve: bool = False,
     ) -> Clearing | Shortfall:
         site, jobs, budget_s = self.config.preemption, self.placed_jobs(), self.budget_s(deadline)
         # Planning comes out of the time for saving, and nothing is renewed meanwhile.
         allowed_s = min(site.plan_time, site.lease / 4, max(_LEAST_PLAN_S, budget_s / 10))
         until = time.monotonic() + allowed_s
+        if not reserved:
+            # Its saves must still fit once the nodes have been chosen and reserved.
+            budget_s -= math.floor(min(allowed_s + 1, budget_s / 20))
         demand = replace(demand, waits_for_boot=self.now + self.settings.boot_s <= deadline)
         prices = {
             job.id: self._discounted(job, self.price(job))

@@ -87,16 +87,9 @@ class Queries:
         )
         if len(rows) != 2:
             raise SlurmError(f"job {job.id} has left the queue")
-        demand = records.read_demand(job, rows[0] | rows[1], self.settings.counts_memory)
-        # A job's name could imitate these fields, but only to its own cost.
         shown = self._commands.run("scontrol", "--oneliner", "show", "job", job.id)
-        return replace(
-            demand,
-            # squeue shows a job that set no maximum as if it had.
-            max_nodes=min(map(int, re.findall(r" NumNodes=\d+-(\d+) ", shown)), default=None),
-            bound_to_gres=demand.bound_to_gres or " GresEnforceBind=Yes" in shown,
-            partitions=self._open_to(job),
-        )
+        demand = records.read_demand(job, rows[0] | rows[1], shown, self.settings.counts_memory)
+        return replace(demand, partitions=self._open_to(job))
 
     def _open_to(self, job: Job) -> tuple[str, ...]:
         """Slurm accepts a job in several partitions if it may use any one of them."""

@@ -4,6 +4,7 @@ import grp
 import math
 import os
 import pwd
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ DEMAND_FIELDS = (
     *("NumCPUs", "MinCpus", "cpus-per-task", "NTPerNode", "NTPerCore", "NTPerSocket"),
     *("MinMemory", "MinTmpDisk", "tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task"),
     *("OverSubscribe", "Feature", "ReqNodes", "Contiguous", "Licenses", *_LAYOUT),
-    *("tres-per-socket", "cpus-per-tres", "mem-per-tres", "ReqSwitch"),
+    *("tres-per-socket", "cpus-per-tres", "mem-per-tres", "ReqSwitch", "NumTasks"),
 )
 NODE_FIELDS = (
     *("NodeList", "Partition", "Available", "OverSubscribe", "Time", "StateComplete"),
@@ -102,20 +103,26 @@ def read_share(row: dict[str, str], nodes: Sequence[Resources], counts_memory: b
     return min(1, max((part / whole for part, whole in parts if whole), default=0) or 1)
 
 
-def read_demand(job: Job, row: dict[str, str], counts_memory: bool) -> Demand:
+def read_demand(job: Job, row: dict[str, str], shown: str, counts_memory: bool) -> Demand:
+    """`shown` is scontrol's line. A job's name could imitate its fields, but to its own cost."""
     asked = values.pairs(row["tres-alloc"].replace(",", " "))
     # NumNodes is no minimum: for a range it is the most that Slurm would give.
     nodes = int(asked.get("node", 1))
     memory_mb = values.megabytes(row["MinMemory"])
-    # squeue does not say whether that is per node or per CPU; the total tells.
-    per_cpu = counts_memory and values.megabytes(asked.get("mem", "")) > 1.01 * memory_mb * nodes
+    per_cpu = counts_memory and " MinMemoryCPU=" in shown
     cpus_per_task = values.number(row["cpus-per-task"]) or 1
+    tasks = math.ceil((int(row["NumCPUs"]) or 1) / cpus_per_task)
+    named_tasks = values.number(row["NumTasks"])
     gres_per_task = values.counts(row["tres-per-task"])
     # Later releases of Slurm list --cpus-per-task here too.
     del gres_per_task["cpu"]
     gres = values.counts(row["tres-per-node"])
     for name, count in values.counts(row["tres-per-socket"]).items():
         gres[name] = max(gres[name], count * (_layout(row)[0] or 1))
+    gres_in_all = values.counts(row["tres-per-job"])
+    tasks_per_gpu = max(map(int, re.findall(r" NtasksPerTRES=(\d+)", shown)), default=0)
+    if tasks_per_gpu and not gres[GPU]:
+        gres_in_all[GPU] = max(gres_in_all[GPU], math.ceil(named_tasks / tasks_per_gpu))
     return Demand(
         nodes=nodes,
         partitions=job.partitions,
@@ -127,21 +134,25 @@ def read_demand(job: Job, row: dict[str, str], counts_memory: bool) -> Demand:
             layout=_layout(row),
         ),
         waiting_since=job.eligible_at,
-        tasks=math.ceil((values.number(row["NumCPUs"]) or 1) / cpus_per_task),
+        # squeue shows a job that set no maximum as if it had.
+        max_nodes=min(map(int, re.findall(r" NumNodes=\d+-(\d+) ", shown)), default=None),
+        tasks=max(tasks, named_tasks),
+        overcommits=int(row["NumCPUs"]) < named_tasks * cpus_per_task,
         cpus_per_task=cpus_per_task,
         max_tasks_per_node=values.number(row["NTPerNode"]) or None,
         max_tasks_per_socket=values.number(row["NTPerSocket"]) or None,
         max_tasks_per_core=values.number(row["NTPerCore"]) or None,
         memory_per_cpu_mb=memory_mb if per_cpu else 0,
-        cpus_per_gpu=values.counts(row["cpus-per-tres"])[GPU],
+        cpus_per_gpu=max(values.counts(row["cpus-per-tres"])[GPU], tasks_per_gpu * cpus_per_task),
         memory_per_gpu_mb=values.counts(row["mem-per-tres"])[GPU],
         gres_per_task=+gres_per_task,
-        gres_in_all=+values.counts(row["tres-per-job"]),
+        gres_in_all=+gres_in_all,
         exclusive=row["OverSubscribe"] == "NO",
         shares_with=_shares_with(row),
         uid=job.uid,
         mcs_label=job.mcs_label,
-        bound_to_gres=bool(row["tres-per-socket"]),
+        bound_to_gres=bool(row["tres-per-socket"] or tasks_per_gpu)
+        or " GresEnforceBind=Yes" in shown,
         max_switches=values.number(row["ReqSwitch"]) or None,
         constraint=row["Feature"],
         required=frozenset(values.node_names(row["ReqNodes"])),

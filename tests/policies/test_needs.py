@@ -34,6 +34,7 @@ def nodes_for(kinds, **asked):
         ({"tasks": 3, "gres_per_task": {"gpu": 2}}, 2, None),
         ({"per_node": Resources(gres={"gpu": 1, "gpu:v100": 1})}, None, None),
         ({"per_node": Resources(memory_mb=4001)}, 1, None),
+        ({"tasks": 99, "overcommits": True}, 1, 1),
         ({"cpus_per_task": 99}, None, None),
     ],
 )

@@ -61,10 +61,12 @@ class Case:
         cpus = node.total.cpus - sum(each.cpus for each in held)
         memory_mb = node.total.memory_mb - sum(each.memory_mb for each in held)
         gpus = node.total.gres["gpu"] - sum(each.gres["gpu"] for each in held)
+        threads = node.total.layout[2]
+        core_mb = threads * demand.memory_per_cpu_mb
         fitting = [
             tasks
             for tasks in range(1, cpus // demand.cpus_per_task + 1)
-            if tasks * demand.cpus_per_task * demand.memory_per_cpu_mb <= memory_mb
+            if math.ceil(tasks * demand.cpus_per_task / threads) * core_mb <= memory_mb
             if tasks * demand.gres_per_task.get("gpu", 0) <= gpus
         ]
         least_gpus = max(demand.per_node.gres.get("gpu", 0), bool(demand.gres_in_all))
@@ -114,11 +116,12 @@ class Case:
 
 def random_case(seed, whole, waits):
     rng = random.Random(seed)
-    nodes = []
+    nodes, threads = [], rng.choice([1, 1, 2])
     for number in range(rng.randint(2, 5)):
         total = Resources(
             rng.choice([4, 4, 8]), rng.choice([8, 12]), gres={"gpu": rng.choice([0, 2, 4])}
         )
+        total = replace(total, layout=(1, total.cpus // threads, threads))
         features = frozenset(rng.choice(["a", "a", "b"]))
         nodes.append(Node(f"n{number}", total=total, features=features, switch=rng.choice("xy")))
     free = {n.name: [n.total.cpus, n.total.memory_mb, n.total.gres["gpu"]] for n in nodes}
@@ -132,7 +135,11 @@ def random_case(seed, whole, waits):
             took = (
                 left
                 if whole
-                else [rng.randint(1, left[0]), rng.randint(1, left[1]), rng.randint(0, left[2])]
+                else [
+                    threads * rng.randint(1, left[0] // threads),
+                    rng.randint(1, left[1]),
+                    rng.randint(0, left[2]),
+                ]
             )
             holdings[name][node] = Resources(*took[:2], gres={"gpu": took[2]})
             free[node] = [have - gone for have, gone in zip(left, took, strict=True)]
@@ -146,7 +153,7 @@ def random_case(seed, whole, waits):
             prices[name] = priced(100 * rng.randint(1, 3), *save)
 
     least = rng.choice([1, 1, 2, 2, 3])
-    per_cpu_mb = rng.choice([0, 0, 2])
+    per_cpu_mb = rng.choice([0, 0, 1, 2])
     gpus = rng.choice(
         [{}, {}, {}, {"gres_per_task": {"gpu": 1}}, {"gres_in_all": {"gpu": rng.randint(1, 5)}}]
     )

@@ -35,6 +35,9 @@ def test_demands_and_nodes_are_read_whatever_the_callers_defaults(start_cluster)
     assert shape("-n6", "--ntasks-per-node=2", "--mem=1")[1:] == (6, 0, Resources(2, 1))
     assert shape("-n2", "-c3", "--sockets-per-node=2")[1:] == (2, 0, Resources(3, layout=(2, 0, 0)))
     assert shape("-N1-2", "--mem=10", "--gres=scratch:3")[3] == Resources(1, 10, 0, {"scratch": 3})
+    assert shape("-N2", "--mem-per-cpu=300")[2] == 300
+    assert (demand("-n9", "-O").tasks, demand("-n9", "-O").overcommits) == (9, True)
+    assert not demand("-N1-2", "-c2").overcommits
     assert (demand("-n4").max_nodes, demand("-N1", "-n4").max_nodes) == (None, 1)
     fussy = demand("-N2", "-wn1", "-xn3", "-Ca&b", "--exclusive", "-t90")
     assert (fussy.required, fussy.excluded, fussy.constraint) == ({"n1"}, {"n3"}, "a&b")

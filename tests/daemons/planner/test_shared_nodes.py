@@ -80,6 +80,15 @@ def test_hardware_threads_are_given_out_by_the_core(start_cluster, node):
     assert len(evicted(*running)) == (2 if node == "CPUs=8" else 3)
 
 
+def test_lone_cpu_is_not_counted_on_beside_a_node_with_wider_cores(start_cluster):
+    threaded = {"NodeName=n1": "CPUs=8 Sockets=1 CoresPerSocket=4 ThreadsPerCore=2"}
+    cluster = start_cluster(2, slurm_conf=SHARED | threaded)
+    running = cluster.sleeper("-wn2", "-c3")
+
+    assert "undone" not in cluster.urgent("-N2", "-n8").wait("COMPLETED").why
+    assert evicted(running)
+
+
 def test_job_that_needs_a_gpu_evicts_one_that_has_that_kind(start_cluster):
     cluster = gpu_cluster(start_cluster, 1)
     t4 = cluster.sleeper("--gres=gpu:t4:1")
@@ -105,13 +114,14 @@ def test_cpus_and_memory_for_each_gpu_are_freed_too(start_cluster):
     cpus, memory = cluster.sleeper("-c2"), cluster.sleeper("--mem=3000")
     held = [
         cluster.sbatch("true", "-H", "--gpus=1", flag)
-        for flag in ("--cpus-per-gpu=3", "--mem-per-gpu=2G")
+        for flag in ("--cpus-per-gpu=3", "--mem-per-gpu=2G", "--ntasks-per-gpu=3")
     ]
 
     quotes = [cluster.json("plan", "--job", job.id, "--within=1m") for job in held]
-    assert [[victim["id"] for victim in each["victims"]] for each in quotes] == [
+    assert [sorted(victim["id"] for victim in each["victims"]) for each in quotes] == [
         [cpus.id],
         [memory.id],
+        [cpus.id, memory.id],
     ]
     assert cluster.run("moorage", "plan", "--job", cpus.id, "--within=1m").returncode == 2
     cluster.urgent("--gpus=1", "--cpus-per-gpu=3", "--mem-per-gpu=2G").wait("COMPLETED")
