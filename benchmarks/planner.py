@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import replay
+import shared_nodes
 
 from moorage.policies.preemption import Candidate, cheapest_plans
 from moorage.simulation.costs import CheckpointCosts
@@ -165,17 +166,18 @@ def large_figures(seed: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--only", choices=("theta", "large", "replay"), help="one part")
+    parser.add_argument("--only", choices=("theta", "large", "shared", "replay"), help="one part")
     parser.add_argument(
         "--log", type=Path, default=replay.THETA, help="Theta's log of 2022, as SWF"
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the large problems")
+    parser.add_argument("--seed", type=int, default=0, help="of the made-up problems")
     options = parser.parse_args()
-    if options.only != "large" and not options.log.exists():
+    if options.only not in ("large", "shared") and not options.log.exists():
         raise SystemExit(f"planner.py: {options.log}: no such file; name Theta's log with --log")
     parts: dict[str, Callable[[], dict[str, float]]] = {
         "theta": lambda: theta_figures(options.log),
         "large": lambda: large_figures(options.seed),
+        "shared": lambda: shared_nodes.figures(options.seed),
         "replay": lambda: replay.figures(options.log),
     }
     figures: dict[str, float] = {}

@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+from moorage.cli import plan as command
 from moorage.cli.problems import read_problems
 from moorage.errors import BadInputError
+from moorage.policies.preemption import Candidate, Option
 from tests.support import moorage, public_data
 
 PROBLEM = {
@@ -87,6 +89,18 @@ def test_people_see_the_victims_and_what_waiting_saves():
     assert "11 2 app 30 s 10 node-seconds" in lines
     assert "12 2 kill 0 s 500 node-seconds" in lines
     assert "30 s 510 node-seconds 64% 1 1" in lines
+
+
+def test_problem_too_large_to_prove_gets_a_plan_and_its_gap(monkeypatch, capsys):
+    monkeypatch.setattr(command, "_CURVE_S", 0)
+    jobs = [Candidate(str(n), 2, 2**n, (Option("save", 2**n, 0),)) for n in range(1, 30)]
+    answer = command.solve(jobs, 57, 2**29 + 5)
+    shown = command.answer_json(answer)
+    command.print_answer(answer)
+
+    assert (shown["exact"], len(shown["victims"])) == (False, 29)
+    assert shown["loss"] * (1 - shown["gap"]) <= 2**29 - 6 <= shown["loss"]
+    assert "has a gap of at most" in capsys.readouterr().out
 
 
 def test_a_job_id_is_shown_as_text():

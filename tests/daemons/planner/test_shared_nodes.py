@@ -114,13 +114,19 @@ def test_cpus_and_memory_for_each_gpu_are_freed_too(start_cluster):
     cpus, memory = cluster.sleeper("-c2"), cluster.sleeper("--mem=3000")
     held = [
         cluster.sbatch("true", "-H", "--gpus=1", flag)
-        for flag in ("--cpus-per-gpu=3", "--mem-per-gpu=2G", "--ntasks-per-gpu=3")
+        for flag in (
+            "--cpus-per-gpu=3",
+            "--mem-per-gpu=2G",
+            "--ntasks-per-gpu=3",
+            "--gres-flags=enforce-binding",
+        )
     ]
 
     quotes = [cluster.json("plan", "--job", job.id, "--within=1m") for job in held]
     assert [sorted(victim["id"] for victim in each["victims"]) for each in quotes] == [
         [cpus.id],
         [memory.id],
+        [cpus.id, memory.id],
         [cpus.id, memory.id],
     ]
     assert cluster.run("moorage", "plan", "--job", cpus.id, "--within=1m").returncode == 2
