@@ -121,6 +121,9 @@ def read_demand(job: Job, row: dict[str, str], shown: str, counts_memory: bool) 
         gres[name] = max(gres[name], count * (_layout(row)[0] or 1))
     gres_in_all = values.counts(row["tres-per-job"])
     tasks_per_gpu = max(map(int, re.findall(r" NtasksPerTRES=(\d+)", shown)), default=0)
+    if tasks_per_gpu:
+        # Slurm then works out a count of nodes of its own.
+        nodes = max([nodes, *map(int, re.findall(r" NumNodes=(\d+)", shown))])
     if tasks_per_gpu and not gres[GPU]:
         gres_in_all[GPU] = max(gres_in_all[GPU], math.ceil(named_tasks / tasks_per_gpu))
     return Demand(

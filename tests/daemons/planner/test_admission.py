@@ -326,12 +326,17 @@ def test_of_equal_plans_the_one_on_fewer_switches_is_taken(start_cluster):
     conf = {"TopologyPlugin": "topology/tree"}
     cluster = start_cluster(5, slurm_conf=conf, etc={"topology.conf": tree})
     assert cluster.json("plan", "--nodes=3", "--within=1m")["nodes"] == ["n3", "n4", "n5"]
-    cluster.out("scontrol", "update", "PartitionName=main", "State=DOWN")
-    running = [cluster.sbatch("exec sleep 300", "-w", node) for node in ("n2", "n3", "n4", "n5")]
-    # They start in one pass of the scheduler, and so each costs the same.
-    cluster.out("scontrol", "update", "PartitionName=main", "State=UP")
-    assert len({job.wait("RUNNING").field("StartTime") for job in running}) == 1
 
+    def start_in_one_second():
+        """So that each costs the same."""
+        cluster.out("scontrol", "update", "PartitionName=main", "State=DOWN")
+        cluster.out("scancel", "--partition=main")
+        wait_for(lambda: not cluster.out("squeue", "-h"), "an empty queue")
+        jobs = [cluster.sbatch("exec sleep 300", f"-wn{number}") for number in range(2, 6)]
+        cluster.out("scontrol", "update", "PartitionName=main", "State=UP")
+        return len({job.wait("RUNNING").field("StartTime") for job in jobs}) == 1
+
+    wait_for(start_in_one_second, "equal jobs")
     assert cluster.urgent("-N2").wait("COMPLETED").field("NodeList") == "n[1-2]"
     wide = cluster.urgent("-N4", "--switches=1").wait("COMPLETED")
     assert "(on 2 switches)" in wide.why

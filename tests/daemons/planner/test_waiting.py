@@ -82,12 +82,12 @@ def test_saves_are_cut_off_in_time_for_the_job_to_end_before_a_later_reservation
     victim = cluster.counter("-N2")
     victim.touch("deaf")
     cluster.out(
-        *("scontrol", "create", "reservation", "ReservationName=repair", "StartTime=now+318"),
+        *("scontrol", "create", "reservation", "ReservationName=repair", "StartTime=now+322"),
         *("Duration=60", "Nodes=ALL", "Users=root", "Flags=MAINT,IGNORE_JOBS"),
     )
     reserved_at = time.time()
 
     # By its deadline alone, the deaf victim would have had it wait until it could not start.
     urgent = cluster.urgent("--time=5", within="5m").wait("COMPLETED")
-    assert urgent.submitted_at + cluster.delay_of(urgent) < reserved_at + 18
+    assert urgent.submitted_at + cluster.delay_of(urgent) < reserved_at + 22
     assert "it did not save by" in victim.why
