@@ -205,6 +205,26 @@ def test_skipped_rows_are_counted_by_reason_with_their_first_place(read):
     }
 
 
+def test_damaged_row_is_not_taken_for_a_further_line_of_the_name_above(read):
+    at = "2024-01-02T10:00:00"
+    trace = read(
+        f"""JobID|Submit|Elapsed|NNodes|JobName
+1|{at}|00:01:00|2|two
+lines | of a name
+2.00E+00|{at}|00:01:00|2|saved by a spreadsheet
+3|{at}|00:0"""
+    )
+
+    assert (len(trace), trace.skipped) == (2, {"wrong number of fields": 1})
+
+
+def test_rows_with_oddly_spelled_values_are_not_joined(read):
+    rows = (f"{job}|1e+0|name|2024-01-02T10:00:00|6e+1|x|{job}\n" for job in (1, 2, 3))
+    text = "JobID|NTasks|JobName|Submit|ElapsedRaw|Comment|NNodes\n" + "".join(rows)
+
+    assert figures(read(text)) == figures(read(text.replace("1e+0", "1"))) == (3, 3, 360)
+
+
 def test_hints_settle_what_a_table_does_not_say(read):
     text = "7;01/02/2024 00:00;1.500;2;64\n"
     names = ["id", "submit", "run_time", "nodes", "cpus"]

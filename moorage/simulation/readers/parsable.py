@@ -79,6 +79,13 @@ class _Layout:
             self._holds(cells, at, at + 1, 0) for at in self._ids
         )
 
+    def continues_row(self, cells: list[str]) -> bool:
+        """Whether these are a further line of a row's last column, rather than a damaged row."""
+        if not self.text[-1] or len(cells) >= self.width:
+            return False
+        whole = len(cells) - 1
+        return not (whole > 1 and any(self._forms[:whole]) and self._holds(cells, 0, whole, 0))
+
     def is_open(self, cells: list[str]) -> bool:
         """Whether these can be the start of a row that breaks off inside a text."""
         if not any(self.text[: len(cells)]):
@@ -130,7 +137,9 @@ def rows(lines: Iterable[tuple[int, str]], header: Header) -> Iterator[Row]:
             row = layout.fit(cells)
         if len(quoted) == width + header.unnamed:
             quoted = quoted[:width]
-        if pending and row is None and number - first[0] < _MOST_LINES:
+        # Two lines that are each as wide as a row are two rows, however oddly they are spelled.
+        apart = len(first[1]) == len(quoted) == width or number - first[0] >= _MOST_LINES
+        if pending and row is None and not apart:
             pending[-1:] = [f"{pending[-1]}\n{cells[0]}", *cells[1:]]
             if len(cells) > 1 and (joined := layout.fit(pending)):
                 yield first[0], joined
@@ -146,8 +155,7 @@ def rows(lines: Iterable[tuple[int, str]], header: Header) -> Iterator[Row]:
             after_row = True
         elif layout.is_open(cells):
             first, pending = (number, quoted), list(cells)
-        elif layout.resembles_row(quoted) or not (after_row and layout.text[-1]):
-            # Otherwise it is a further line of the last column of the row above.
+        elif not (after_row and layout.continues_row(quoted)):
             yield number, quoted
             after_row = len(quoted) == width
     if pending:
