@@ -272,7 +272,7 @@ def test_json_of_21_08_has_its_start_taken_from_its_end(read):
         ('{"jobs": [], "errors": [{"error": "no database"}]}', "sacct reported.*no database"),
         ('{"a":' * 100_000, "cut short or damaged"),
         ("%YAML 1.1\n", "YAML"),
-        (gzip.compress(table().encode())[:-20], "gzip data is cut short"),
+        (gzip.compress(table().encode(), mtime=0)[:-20], "gzip data is cut short"),
         (b"PK\x03\x04", "spreadsheet"),
         ("x" * 5_000_000, "a line of over"),
     ],
