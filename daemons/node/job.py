@@ -53,15 +53,16 @@ class LocalJob:
     @property
     def marked(self) -> bool:
         """Whether an answer or an exit may come at any moment."""
-        return self._asking is not None and not (self.is_held and not self.steps)
+        return self._asking is not None and not self.is_held
 
     @property
     def is_held(self) -> bool:
         """Evicted, and kept from starting again while its flush goes on."""
         if self._asking is None or not self._asking.mark.flush_behind:
             return False
-        # The job may be gone before the planner has said so.
-        return self._asking.mark.evicted or (bool(self._asking.mark.farewell) and not self.steps)
+        # A job that is still there may be waiting for the flush, which must not be paced yet.
+        # And it may be gone before the planner has said so.
+        return not self.steps and (self._asking.mark.evicted or bool(self._asking.mark.farewell))
 
     def refresh(self, now: float) -> None:
         self.steps = self.folder.steps()

@@ -26,13 +26,14 @@ def wait_to_be_stopped(ledger: Ledger, line: NoticeLine, save: Save) -> None:
                 ]
                 standing = ledger.review(Call.TICK, votes=votes)
                 stands, behind, at_risk, stopped = standing.votes
+                save.is_left_behind = bool(stands and behind and not at_risk)
                 if stopped or not stands:
                     return
                 if not standing.under_way:
                     line.report(waiting=True, captured=False)
                     line.wait_for_change(MEET_S)
                     continue
-                line.report(captured=bool(behind and not at_risk))
+                line.report(captured=save.is_left_behind)
                 event = save.settled if save.captured.is_set() else save.captured
                 if event.is_set():
                     # Another rank is behind this one.

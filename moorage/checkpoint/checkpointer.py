@@ -261,6 +261,8 @@ class Checkpointer:
 
     def _close(self, *, finished: bool) -> None:
         self._refuse_nested_call()
+        if self._writer.must_leave:
+            self._finalizer()
         if os.getpid() != self._pid or not self._finalizer.detach():
             return
         durable = False

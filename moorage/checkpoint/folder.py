@@ -22,7 +22,9 @@ def folder_path(directory: str | os.PathLike[str]) -> str:
     path = os.path.abspath(os.path.expanduser(directory))
     # It would pass for an empty folder, and the run would start over.
     if os.path.exists(os.path.join(path, shard_file(0, "safetensors"))):
-        raise CheckpointError(f"{path} is one checkpoint; name the folder that holds it")
+        is_named = _CHECKPOINT.fullmatch(os.path.basename(os.path.realpath(path)))
+        rename = "" if is_named else f"rename it to {CheckpointId(1, 1).name}, and "
+        raise CheckpointError(f"{path} is one checkpoint; {rename}name the folder that holds it")
     return path
 
 

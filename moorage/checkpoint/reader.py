@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from moorage.checkpoint.arguments import checked_step
 from moorage.checkpoint.catalog import read_manifest
 from moorage.checkpoint.chunks import chunks_of
 from moorage.checkpoint.collector import collecting_rarely
@@ -14,7 +15,7 @@ from moorage.checkpoint.log import say
 from moorage.checkpoint.manifest import DamagedError, Manifest
 from moorage.checkpoint.rebuild import Rebuilder
 from moorage.checkpoint.source import Source
-from moorage.errors import CheckpointError
+from moorage.errors import BadInputError, CheckpointError
 
 Result = TypeVar("Result")
 
@@ -40,7 +41,9 @@ def load(directory: str | os.PathLike[str], step: int | None = None) -> dict[Any
     Models, optimizers and generators come back as their states. A checkpoint of several ranks
     comes back as `{rank: state}`. It only reads, so it is safe beside a running job.
     """
-    return with_newest(directory, step, _states)
+    if not isinstance(directory, str | os.PathLike):
+        raise BadInputError(f"directory={directory!r}: not a folder's path")
+    return with_newest(directory, None if step is None else checked_step(step), _states)
 
 
 @collecting_rarely()

@@ -24,6 +24,8 @@ from moorage.units import format_count
 _ABSENT = object()
 # The buffers that can be told by name, in a state_dict that is seen without its module.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+# In torch's own optimizers these have their parameter's shape.
+_MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
 
 
 def _provider_for(value: object) -> Provider | None:
@@ -307,7 +309,7 @@ class Refill(Rebuilder):
             state = self._new_value(_ABSENT, node, path)
         else:
             state = self._plan(_template(provider, target), node, path, lent=True)
-        step = functools.partial(self.guarded, path, lambda: provider.put(target, state()))
+        step = functools.partial(self.guarded, path, lambda: _put(provider, target, state()))
         if provider.name == "enum" and _is_plain(node):
             step()  # It changes nothing, and raises if the enum has lost that member.
         return step
@@ -337,16 +339,42 @@ class Refill(Rebuilder):
             if key not in saved:
                 raise self.fault((*path, key), "the checkpoint has no such key")
             item, place, block = saved[key], (*path, key), _block_or_none(value)
+            if getattr(value, "is_meta", False) and not hasattr(value, "materialize"):
+                raise self.fault(place, "it is on the meta device; call to_empty() before restore")
             identity = block.memory_identity() if block else None
             if differs(item) and identity in buffers:
                 item = item["first"]
-            # Buffers that do not fit are left to the module, since some resize theirs on loading.
+            # A buffer of another shape is left to the module, since some resize theirs on loading.
             is_filled = block and (
                 identity in parameters
-                or (identity in buffers and self.guarded(place, self._targets.fits, block, item))
+                or (identity in buffers and self._saved_shape(item, place) == tuple(value.shape))
             )
             steps[key] = self._plan(value, item, place, lent=not is_filled)
         return self._new_mapping(node, steps, path)
+
+    def _saved_shape(self, node: Any, path: Path) -> tuple[int, ...] | None:
+        if kind_of(node) not in ARRAYS:
+            return None
+        return tuple(self.guarded(path, self.source.array, node, self.rank).whole.shape)
+
+    def _check_kind(self, optimizer: Any, groups: list[Any], path: Path) -> None:
+        """Flags come and go with torch's releases, but an optimizer's numbers stay."""
+        numbers = {k for k, v in optimizer.defaults.items() if type(v) in (int, float, tuple)}
+        for group, live in zip(groups, optimizer.param_groups, strict=True):
+            if missing := (numbers & live.keys()) - self._members(group, (), path).keys():
+                raise UnsupportedError(
+                    f"it is a {type(optimizer).__name__}, but what was saved has no "
+                    f"{min(missing)!r}, so it was another kind of optimizer"
+                )
+
+    def _check_moments(self, parameter: Any, members: dict[Any, Any], path: Path) -> None:
+        for name in members.keys() & _MOMENTS:
+            if (shape := self._saved_shape(members[name], path)) not in (None, parameter.shape):
+                raise self.fault(
+                    (*path, name),
+                    f"its parameter has the shape {tuple(parameter.shape)}, but {shape} was saved; "
+                    "give the optimizer its parameters in the same order",
+                )
 
     def _optimizer_template(self, optimizer: Any, node: Any, path: Path) -> Any:
         """Its state as it is, and a stand-in for each tensor that it has not made yet."""
@@ -360,6 +388,9 @@ class Refill(Rebuilder):
         current = [len(group["params"]) for group in optimizer.param_groups]
         if counts != current:
             raise UnsupportedError(f"its groups have {current} parameters, but {counts} were saved")
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        if is_torchs:
+            self._check_kind(optimizer, saved["param_groups"], path)
         if kind_of(saved.get("state")) not in MAPPINGS:
             return template
         parameters = {
@@ -370,12 +401,21 @@ class Refill(Rebuilder):
         states = dict(template.get("state", {}))
         for index, item in self._members(saved["state"], (), path).items():
             if index in parameters and kind_of(item) in MAPPINGS:
+                if is_torchs:
+                    members = self._members(item, (), path)
+                    self._check_moments(parameters[index], members, (*path, "state", index))
                 states[index] = {
                     name: StateOf(parameters[index])
                     for name, member in self._members(item, (), path).items()
                     if kind_of(member) == "tensor" and name != "step"
                 } | {k: v for k, v in states.get(index, {}).items() if v is not None}
         return {**template, "state": states}
+
+
+def _put(provider: Provider, target: Any, state: Any) -> Any:
+    """A `put` that fills its target may well forget to return it."""
+    value = provider.put(target, state)
+    return target if value is None else value
 
 
 def _template(provider: Provider, target: Any) -> Any:

@@ -42,7 +42,9 @@ class Scope(NamedTuple):
         if not path:
             raise BadInputError("the folder's name is empty")
         path = os.path.abspath(os.path.expanduser(path))
-        parent, name = os.path.split(path)
+        # A link such as `latest` may lead to one checkpoint.
+        named = CheckpointId.named(os.path.basename(path))
+        parent, name = os.path.split(path if named else os.path.realpath(path))
         with _opened(path):
             if only := CheckpointId.named(name):
                 return cls(parent, only)

@@ -148,12 +148,18 @@ class Writer:
         self._background.drain()
         self.ladder.finish_sending(FLUSH_WAIT_S)
 
+    @property
+    def must_leave(self) -> bool:
+        """An urgent job waits for the node, and the flusher finishes the last save alone."""
+        return bool(self._last and self._last.is_left_behind)
+
     def close(self, *, for_good: bool) -> None:
         """Not collective. A save under way gets a bounded time, and goes on without us after."""
         if self.folder.fd < 0:
             return
+        tidy_s = 0 if self.must_leave else _TIDY_S
         try:
-            if self._last:
+            if self._last and not self.must_leave:
                 self._last.settled.wait(FLUSH_WAIT_S)
         finally:
             if self._capture:
@@ -162,10 +168,10 @@ class Writer:
             fence.unwatch(self)
             self._background.close(_TIDY_S)
             if self.link:
-                self.link.close(_TIDY_S, for_good=for_good)
+                self.link.close(tidy_s, for_good=for_good)
             if self._child:
                 self._child.end()
-            self.ladder.close(_TIDY_S)
+            self.ladder.close(tidy_s)
             if self._claimed:
                 self._claimed.release()
             self.link = self._capture = None

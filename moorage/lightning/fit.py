@@ -71,6 +71,8 @@ class Fit:
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
             "position": self._position.state(),
             "metrics": self._metrics.state(),
+            # A callback may have thawed some since the start.
+            "trainable": {name: p.requires_grad for name, p in module.named_parameters()},
             # Only the module knows whether it is in the middle of accumulating them.
             "gradients": {}
             if module.automatic_optimization
@@ -108,9 +110,18 @@ class Fit:
             self._fit_loop._restart_stage = stages.RESTARTED_MID_EPOCH
             if bar := self._trainer.progress_bar_callback:
                 bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
+            self._restart_weight_averaging()
         else:
             self._metrics.start_epoch()
         start()
+
+    def _restart_weight_averaging(self) -> None:
+        """That callback puts its scheduler in place in this hook, and averages once an epoch."""
+        trainer = self._trainer
+        averaging = module_of(trainer, "callbacks").StochasticWeightAveraging
+        for callback in trainer.callbacks:
+            if isinstance(callback, averaging) and trainer.current_epoch <= callback.swa_end:
+                callback.on_train_epoch_start(trainer, trainer.lightning_module)
 
     def _start_batches(self, start: Method, fetcher: Any) -> None:
         resumed, self._resumed = self._resumed, None
@@ -123,6 +134,7 @@ class Fit:
         self._forget_restart()
         self._trainer.accumulate_grad_batches = resumed["accumulate_grad_batches"]
         for name, parameter in self._trainer.lightning_module.named_parameters():
+            parameter.requires_grad_(resumed["trainable"].get(name, parameter.requires_grad))
             if name in resumed["gradients"]:
                 parameter.grad = resumed["gradients"][name].to(parameter.device)
         self._position.load(resumed["position"], resumed["loaders"], self._training.say)

@@ -81,10 +81,12 @@ class StandInDaemon:
             with contextlib.suppress(OSError):
                 packets.send(line, message)
 
-    def notify(self, id=1, wait=True, lease_s=60):
+    def notify(self, id=1, wait=True, lease_s=60, **more):
         reason = "preemption" if wait else "time-limit"
         now = time.time()
-        notice = job.Notice(id, reason, now + 30, now + lease_s, wait, f"moorage: notice {id}")
+        notice = job.Notice(
+            id, reason, now + 30, now + lease_s, wait, f"moorage: notice {id}", **more
+        )
         self.send(notice)
         return notice
 

@@ -232,3 +232,18 @@ def test_saving_over_checkpoints_that_were_not_restored_is_not_silent(tmp_path, 
                 ckpt.restore({})
             ckpt.save(1, {})
         assert ("were not restored" in capfd.readouterr().err) == warned
+
+
+@pytest.mark.parametrize("arguments", [(None,), (".", "1"), (".", -1)])
+def test_load_refuses_a_bad_argument_with_its_value(arguments):
+    with pytest.raises(BadInputError, match=repr(arguments[-1])):
+        moorage.load(*arguments)
+
+
+def test_renamed_checkpoint_says_how_to_open_it(folder):
+    save(folder, 1, filled(1))
+    best = checkpoints(folder)[0].rename(folder / "best")
+    with pytest.raises(CheckpointError, match="rename it to checkpoint-000001-000001"):
+        moorage.load(best)
+    best.rename(folder / "checkpoint-000001-000001")
+    assert moorage.load(folder)["x"][0] == 1

@@ -173,3 +173,27 @@ def test_sigterm_ends_the_wait(folder, daemon, start, handler, status):
     daemon.wait_until_waiting()
     job.process.terminate()
     assert job.process.wait(5) == status
+
+
+@pytest.mark.parametrize("handler", ["stop.append(1)", "sys.exit()"])
+def test_job_that_handles_sigterm_does_not_wait_for_a_flush_behind_it(
+    folder, new_daemon, start, handler
+):
+    daemon = new_daemon(trap=("stall", "pwrite:"))
+    source = f"""
+        stop = []
+        signal.signal(signal.SIGTERM, lambda *_: {handler})
+        with moorage.Checkpointer(folder) as ckpt:
+            while not stop:
+                time.sleep(0.01)
+                ckpt.tick(1, {{"a": 1}})
+    """
+    job = start(source, folder, env={"MOORAGE_SOCKET": daemon.path})
+    daemon.notify(lease_s=300, flush_behind=True)
+    wait_for(lambda: daemon.progress and daemon.progress[-1].captured, "the capture")
+    job.process.terminate()
+    assert job.process.wait(8) == 0
+    assert Finished() not in daemon.heard
+    daemon.end_stall()
+    wait_for(lambda: checkpoints(folder), "the commit")
+    assert moorage.load(folder) == {"a": 1}

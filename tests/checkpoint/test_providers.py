@@ -242,3 +242,14 @@ def test_error_in_a_users_block_says_where_it_is(folder):
     save(folder, 2, {"x": np.arange(2)})
     with pytest.raises(CheckpointError, match=r"state\['x'\]: NotImplementedError: .* no write"):
         restore(folder, {"x": moorage.Block([2], "i8")})
+
+
+def test_put_that_fills_its_target_need_not_return_it(folder):
+    class Forgetful(TableProvider):
+        def put(self, target, state):
+            super().put(target, state)
+
+    moorage.register(Forgetful())
+    save(folder, 1, {"held": Table(np.ones(1), "")})
+    restore(folder, state := {"held": (held := Table(np.zeros(1), ""))})
+    assert state["held"] is held

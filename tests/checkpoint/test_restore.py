@@ -115,7 +115,7 @@ def test_checkpoint_that_goes_bad_between_its_two_readings_is_an_error(folder):
         pytest.raises(CheckpointError, match=r"partly filled: .* fails its checksum"),
     ):
         ckpt.restore({"x": Vandal([MIB // 8], float)})
-    assert gc.isenabled()
+    assert gc.get_threshold()[0] < 10_000
 
 
 def test_file_system_without_direct_reads_is_read_all_the_same(folder, monkeypatch):

@@ -145,3 +145,27 @@ def test_best_weights_that_begin_as_the_models_own_do_not_overwrite_it(folder):
     model = nn.Linear(2, 2)
     with pytest.raises(CheckpointError, match=r"same object as state\['model'\]\['weight'\]"):
         restore(folder, {"model": model, "best": model.state_dict()})
+
+
+def test_model_on_the_meta_device_is_refused(folder):
+    save(folder, 1, {"model": nn.Linear(2, 3)})
+    with pytest.raises(CheckpointError, match=r"\['weight'\]: it is on the meta device"):
+        restore(folder, {"model": nn.Linear(2, 3, device="meta")})
+
+
+def test_buffer_of_another_dtype_is_refused(folder):
+    save(folder, 1, {"model": nn.BatchNorm1d(3, affine=False).double()})
+    with pytest.raises(CheckpointError, match="running_mean"):
+        restore(folder, {"model": nn.BatchNorm1d(3, affine=False)})
+
+
+@pytest.mark.parametrize(
+    ("kind", "order", "words"),
+    [(torch.optim.SGD, 1, "another kind of optimizer"), (torch.optim.AdamW, -1, "the same order")],
+)
+def test_optimizer_of_another_kind_or_order_is_refused(folder, kind, order, words):
+    train(state := training(seed=1), 1)
+    save(folder, 1, state)
+    state["optimizer"] = kind([*state["model"].parameters()][::order])
+    with pytest.raises(CheckpointError, match=words):
+        restore(folder, state)

@@ -18,6 +18,7 @@ CASES = {
     },
     "a scaler, and a loader's own generator": {"scaler": True, "data": "generator"},
     "weight averaging, and changing accumulation": {"averaging": True},
+    "stochastic weight averaging, and a thawed layer": {"swa": True},
     "random draws in workers": {"data": "workers"},
     "persistent workers": {"data": "persistent"},
     "a stream without a length": {"data": "stream"},

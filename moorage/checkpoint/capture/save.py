@@ -21,6 +21,8 @@ class Save:
         self.is_reported = False
         # A periodic save that was given up so that the job could go on: no error.
         self.is_dropped = False
+        # The job has been told to go, and its flush goes on behind it.
+        self.is_left_behind = False
         # None unless a flusher that outlives the job holds it.
         self.capture_s: float | None = None
         self.notice: int | None = None

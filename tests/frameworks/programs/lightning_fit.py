@@ -78,7 +78,7 @@ class Net(L.LightningModule):
         nn = torch.nn
         self.layers = nn.Sequential(
             nn.Linear(4, width),
-            nn.BatchNorm1d(width),
+            nn.Identity() if options.get("swa") else nn.BatchNorm1d(width),
             activation(),
             nn.Dropout(),
             nn.Linear(width, 1),
@@ -110,6 +110,8 @@ class Net(L.LightningModule):
             optimizer = ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW)
         schedulers = torch.optim.lr_scheduler
         each_step = schedulers.MultiStepLR(optimizer, [2, 5, 7], 0.9)
+        if options.get("swa"):
+            return [optimizer], [schedulers.ExponentialLR(optimizer, 0.9)]
         plateau = schedulers.ReduceLROnPlateau(optimizer, patience=0, threshold=0.99)
         return [optimizer], [
             {"scheduler": each_step, "interval": "step"},
@@ -134,6 +136,15 @@ class ManualNet(Net):
         return torch.optim.AdamW(parameters[:2]), torch.optim.SGD(parameters[2:], 0.01, 0.9)
 
 
+class Thaw(L.Callback):
+    def setup(self, trainer, module, stage):
+        module.layers[0].requires_grad_(False)
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 0:
+            module.layers[0].requires_grad_(True)
+
+
 def fit():
     L.seed_everything(rank, verbose=False)
     model = (ManualNet if options.get("manual") else Net)(8, torch.nn.Tanh)
@@ -144,6 +155,8 @@ def fit():
         others.append(L.callbacks.WeightAveraging())
         others.append(L.callbacks.GradientAccumulationScheduler({0: 2, 1: 3}))
         settings["accumulate_grad_batches"] = 1
+    if options.get("swa"):
+        others += [L.callbacks.StochasticWeightAveraging(0.01, 1, device=None), Thaw()]
     if options.get("scaler"):
         scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=2)
         settings["plugins"] = [L.plugins.MixedPrecision("16-mixed", "cpu", scaler)]
