@@ -52,7 +52,9 @@ def test_job_that_exited_on_its_notice_is_not_completed_by_an_urgent_job_that_ca
     assert dependant.field("Reason") == "Dependency"
 
 
-def test_victim_is_requeued_before_its_limit_while_another_still_saves(cluster):
+def test_victim_is_requeued_before_its_limit_while_another_still_saves(start_cluster):
+    # A job that Slurm is sure to stop in time would be awaited, and be no victim.
+    cluster = start_cluster(slurm_conf={"OverTimeLimit": "60"})
     short, slow = cluster.counter("--time=1"), cluster.counter()
     slow.touch("deaf")
     cluster.urgent("-N2", within="10m")
