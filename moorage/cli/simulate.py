@@ -111,7 +111,7 @@ def simulate(
             raise BadInputError("an option says how to read a log, but no log is named")
         if file is None:
             return synthetic_trace()
-        return logs.read(file, columns, dates, decimal, cpus_per_node, max_input)
+        return logs.read(file, columns, dates, decimal, cpus_per_node, max_input).without_runaways()
 
     log = ranks.from_first(read)
     with progress("Replaying") as tell:

@@ -68,7 +68,7 @@ def trace(
     print(f"{printable(file)}: {format_count(len(log), 'job')}, read as {log.format}.")
     if len(log):
         _print_figures(log)
-    for note in log.notes:
+    for note in log.remarks():
         print(note)
     if log.skipped:
         rows = [(why, f"{count:,}", log.first_skipped[why]) for why, count in log.skipped.items()]
@@ -116,7 +116,7 @@ def summary(log: "Trace") -> dict[str, object]:
         "unit": log.unit,
         "first_submit": float(log.submit[0]) if dated else None,
         "last_submit": float(log.submit[-1]) if dated else None,
-        "notes": list(log.notes),
+        "notes": log.remarks(),
     }
 
 

@@ -44,7 +44,7 @@ def cautions(trace: Trace) -> list[str]:
         for why, count in trace.skipped.items()
         if why in DAMAGE
     ]
-    return [*trace.notes, *damaged]
+    return [*trace.remarks(), *damaged]
 
 
 def recorded_wait(trace: Trace) -> str | None:

@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import tracemalloc
 from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
@@ -129,6 +130,13 @@ SAVED = {
     "iso lengths": table(length=lambda s: f"PT{s // 60}M{s % 60}S"),
     "unix": table(moment=lambda t: str(t.timestamp())),
     "unix ms": table(moment=lambda t: f"{t.timestamp() * 1000:.0f}"),
+    "digits alone": table(moment="{:%Y%m%d%H%M%S}".format),
+    "basic iso": table(moment="{:%Y%m%dT%H%M%SZ}".format),
+    "moments in hours": table(
+        moment=lambda t: repr(t.timestamp() / 3600),
+        header=HEADER.replace("submit_time,start_time", "submit_h,start (hours)"),
+    ),
+    "a name that sacct has too": table(header=HEADER.replace("nodes", "nnodes")),
     "zone": table(moment=lambda t: str(t.astimezone(timezone(timedelta(hours=-5))))),
     "us": table(moment=us_date),
     "uk": table(moment="{:%d/%m/%Y %H:%M:%S}".format),
@@ -143,7 +151,7 @@ def test_table_reads_the_same_however_it_was_saved(read, how):
     trace = read(SAVED[how])
 
     expected = [(submit.timestamp(), *rest) for _, submit, *rest in JOBS]
-    np.testing.assert_allclose(rows_of(trace), expected, rtol=1e-13)
+    np.testing.assert_allclose(rows_of(trace), expected, rtol=0, atol=1e-6)
     assert (trace.ids, trace.skipped) == (["11", "12", "13"], {})
 
 
@@ -244,6 +252,36 @@ def test_limit_without_a_unit_is_minutes_if_jobs_would_be_far_past_it(read):
     assert "read as minutes" in trace.notes[0]
 
 
+def test_first_day_of_1970_among_dates_is_no_submit_time(read):
+    rows = "1,0,,5,1\n2,0,1700000000,5,1\n3,1700000009,,5,1\n"
+
+    trace = read(f"id,submit,start,run,nodes\n{rows}")
+
+    assert (trace.ids, trace.skipped) == (["2", "3"], {"no submit time": 1})
+
+
+def test_damaged_tres_is_no_size(read):
+    trace = read("JobID|ElapsedRaw|AllocTRES\n1|60|cpu=2,node=.\n")
+
+    assert trace.skipped == {"no size": 1}
+
+
+@pytest.mark.parametrize(
+    ("header", "doubtful", "sound", "remark"),
+    [
+        ("submit,run,nodes,cpus", "0,60,2,128\n0,60,1,1", "0,60,2,128\n0,60,1,64", "33% .*--cpus"),
+        ("submit,run,nodes,limit", "0,9000,1,3", "0,9000,1,8990", "over twice their limit"),
+    ],
+)
+def test_doubtful_reading_is_remarked_on(read, header, doubtful, sound, remark):
+    assert re.search(remark, *read(f"{header}\n{doubtful}\n").remarks())
+    assert read(f"{header}\n{sound}\n").remarks() == []
+
+
+def test_steps_that_cannot_be_told_from_jobs_are_remarked_on(read):
+    assert "--allocations" in read("Submit|ElapsedRaw|NNodes\n1700000000|60|1\n").remarks()[0]
+
+
 def test_json_of_21_08_has_its_start_taken_from_its_end(read):
     time = {"submission": 100, "eligible": 100, "start": 100, "end": 900, "elapsed": 300}
     job = {"job_id": 5, "allocation_nodes": 2, "time": time | {"limit": 0xFFFFFFFF}}
@@ -265,6 +303,12 @@ def test_json_of_21_08_has_its_start_taken_from_its_end(read):
         ("submit;run;nodes\n0;1.500;1\n", "line 2, column run: 1.500.*--decimal"),
         ("submit,run,nodes\n1.67253E+09,5,1\n", "a spreadsheet has rounded"),
         ("submit,run,nodes\n45293.741,5,1\n", "a spreadsheet's day numbers"),
+        ("submit,run,nodes\n20240131,5,1\n", "days with no time"),
+        ("start,end,duration,nodes\n0,5400,90,1\n", "line 2: duration is `90`.*unit in its name"),
+        (
+            "submit,run,nodes,cpus\n0,5,1,8\nsubmit,run,cpus,nodes\n",
+            "line 3 is a header with other",
+        ),
         ("submit,run,nodes\nYstday 10:00,5,1\n", "line 2: submit is `Ystday 10:00`.*no full date"),
         ('submit,run,nodes,name\n0,5,1,"a\n1,5,1,b\n', "line 2: a quote opens"),
         ('{"jobs": [{"job_id": 1', "cut short"),

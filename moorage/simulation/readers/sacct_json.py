@@ -78,7 +78,6 @@ def recognises(head: Sequence[str]) -> bool:
 def read(text: str, by_processor: bool) -> Trace:
     jobs = Collector(LABELS, "record")
     decoder = msgspec.json.Decoder(_Job, strict=False)
-    running = 0
     for at, record in enumerate(_records(text), 1):
         try:
             job = decoder.decode(record)
@@ -91,14 +90,12 @@ def read(text: str, by_processor: bool) -> Trace:
         if end > 0 and run_s > 0:
             # 21.08 gives the eligible time as the start.
             start = end - run_s - (suspended_s if suspended_s > 0 else 0)
-        elif run_s > 0:
-            running += 1
         if submit < eligible <= start:
             submit = eligible
         labels = tuple(str(getattr(job, label) or "") for label in LABELS)
-        size = _size(job, by_processor)
-        jobs.add(at, _id(job), submit, start - submit, run_s, limit_min * 60, size, labels)
-    jobs.note_running(running)
+        size, cpus = _size(job, by_processor), UNKNOWN if by_processor else _size(job, True)
+        wait_s, limit_s = start - submit, limit_min * 60
+        jobs.add(at, _id(job), submit, wait_s, run_s, limit_s, size, labels, not end > 0, cpus)
     return jobs.trace("sacct JSON", "processor" if by_processor else "node", merge_repeats=True)
 
 

@@ -1,5 +1,6 @@
 """Tables with named columns: sacct's parsable and padded output, and CSV."""
 
+import contextlib
 import csv
 import itertools
 import math
@@ -13,7 +14,7 @@ from moorage.errors import BadInputError
 from moorage.simulation.readers import columns, parsable
 from moorage.simulation.readers.header import BLANKS, USUAL_DELIMITERS, Header
 from moorage.simulation.readers.values import AmbiguousError, Spelling
-from moorage.simulation.trace import LABELS, UNKNOWN, UNREADABLE, Collector, Trace
+from moorage.simulation.trace import EPOCH_ABOVE, LABELS, UNKNOWN, UNREADABLE, Collector, Trace
 from moorage.units import printable
 
 Lines = Callable[[], Iterable[str]]
@@ -24,6 +25,11 @@ _STEP = re.compile(r"(\d[\d_+]*)\.(?:(\d+)(?:\+\d+)?|batch|extern|interactive|\w
 _RUNNING = ("RUNNING", "SUSPENDED")
 # A spreadsheet counts days from 1899: these are 1982 and 2064.
 _SERIAL_DAYS = (30_000, 60_000)
+_DAY_IN_DIGITS = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
+_IN_TRES = {
+    unit: re.compile(rf"\b{kind}=(\d+(?:\.\d+)?[KM]?)")
+    for unit, kind in (("node", "node"), ("processor", "cpu"))
+}
 
 
 def read(
@@ -125,15 +131,16 @@ class _Reader:
         if by_processor and not ("processors" in found or "tres" in found):
             raise BadInputError("--cpus-per-node needs a column of CPUs, such as NCPUS or cpus")
         self._unit = "node" if has_nodes and not by_processor else "processor"
-        self._in_tres = re.compile(rf"\b{'node' if self._unit == 'node' else 'cpu'}=([\d.]+[KM]?)")
         self._timed = any(role in found for role in _MOMENTS)
-        # In Slurm a bare limit is minutes.
-        limit_unit_s = 60 if self._sacct else 1
+        self._names = [columns.plain(name) for name in header.names]
+        # In Slurm a bare limit is minutes. Other tables share some of its names, such as ncpus.
+        limit = found.get("limit")
+        self._slurms_limit = self._sacct and limit is not None and limit.name.lower() == "timelimit"
         parsers: dict[str, Callable[[str], float]] = {
-            **dict.fromkeys(_MOMENTS, spelling.moment),
-            "wait": self._duration("wait", 1),
-            "run": self._duration("run", 1),
-            "limit": self._duration("limit", limit_unit_s),
+            **{role: self._in_its_unit(spelling.moment, role) for role in _MOMENTS},
+            "wait": self._in_its_unit(spelling.seconds, "wait"),
+            "run": self._in_its_unit(spelling.seconds, "run"),
+            "limit": self._in_its_unit(spelling.seconds, "limit", 60 if self._slurms_limit else 1),
             f"{self._unit}s": spelling.count,
         }
         self._parsers = [
@@ -141,12 +148,16 @@ class _Reader:
             for slot, (role, parse) in enumerate(parsers.items())
             if role in found
         ]
-        self._running = 0
         self._last_job = ""
+        # Rows whose run time is borne out by their start and end, less those where it is not.
+        self._borne_out = 0
+        self._contradiction = ""
 
-    def _duration(self, role: str, default_s: float) -> Callable[[str], float]:
+    def _in_its_unit(
+        self, parse: Callable[..., float], role: str, default_s: float = 1
+    ) -> Callable[[str], float]:
         column = self._columns.get(role)
-        return partial(self._spelling.seconds, unit_s=(column and column.unit_s) or default_s)
+        return partial(parse, unit_s=(column and column.unit_s) or default_s)
 
     def read(self, rows: Iterable[parsable.Row]) -> Trace:
         width = len(self._header.names)
@@ -177,12 +188,16 @@ class _Reader:
                 self._unreadable(at, cells, index)
                 return
         submit, eligible, start, end, wait_s, run_s, limit_s, size = values
-        if not size > 0 and (held := self._in_tres.search(self._cell(cells, "tres"))):
-            size = self._spelling.count(held[1])
+        if not size > 0:
+            size = self._in_tres(cells, self._unit)
         if not run_s > 0 and not "".join(cells).strip():
             return
         if start == 0 and submit > 0:
             start = UNKNOWN
+        if submit == 0 and start > EPOCH_ABOVE:
+            submit = UNKNOWN
+        if run_s > 0 and end - start > 120:
+            self._compare(at, cells, run_s, end - start)
         if math.isnan(start):
             start = submit + wait_s if wait_s >= 0 else end - run_s
         if math.isnan(run_s) or (end > start and self._cell(cells, "run").endswith("+")):
@@ -194,11 +209,32 @@ class _Reader:
             submit = eligible
         if not self._timed:
             submit = 0
-        if run_s > 0 and self._cell(cells, "state").upper() in _RUNNING:
-            self._running += 1
+        running = self._cell(cells, "state").upper() in _RUNNING
         self._last_job = job
         labels = tuple(self._cell(cells, label) for label in self._labels)
-        self._jobs.add(at, job, submit, start - submit, run_s, limit_s, size, labels)
+        cpus = UNKNOWN
+        if self._unit == "node":
+            text = self._cell(cells, "processors")
+            cpus = float(text) if text.isdecimal() else self._in_tres(cells, "processor")
+        self._jobs.add(at, job, submit, start - submit, run_s, limit_s, size, labels, running, cpus)
+
+    def _in_tres(self, cells: list[str], unit: str) -> float:
+        held = _IN_TRES[unit].search(self._cell(cells, "tres"))
+        with contextlib.suppress(ValueError):
+            return self._spelling.count(held[1]) if held else UNKNOWN
+        return UNKNOWN
+
+    def _compare(self, at: int, cells: list[str], run_s: float, between_s: float) -> None:
+        # Two units differ by 60 times or more. Suspension and dates with no time of day do less.
+        if between_s / 40 < run_s < between_s * 40 or not between_s % 86400:
+            self._borne_out += 1
+            return
+        self._borne_out -= 1
+        self._contradiction = self._contradiction or (
+            f"line {at:,}: {printable(self._columns['run'].name, 40)} is "
+            f"`{printable(self._cell(cells, 'run'), 40)}`, which reads as {run_s:g} s, but the job "
+            f"ends {between_s:g} s after its start, and most rows are as far out"
+        )
 
     def _is_step(self, job: str, cells: list[str]) -> bool:
         step = _STEP.fullmatch(job)
@@ -211,6 +247,13 @@ class _Reader:
 
     def _unreadable(self, at: int, cells: list[str], index: int) -> None:
         name, text = self._header.names[index], cells[index].strip()
+        if self._header.line and columns.plain(text) in self._names:
+            names = [columns.plain(cell) for cell in cells]
+            if names != self._names and not columns.lacking(columns.roles(names)):
+                raise BadInputError(
+                    f"line {at:,} is a header with other columns than the first; "
+                    "export every part with the same columns in the same order"
+                )
         if columns.plain(text) == columns.plain(name):
             self._jobs.skip("repeated header", at)
         elif not "".join(cells).strip("-=: "):
@@ -225,7 +268,15 @@ class _Reader:
 
     def _finish(self) -> Trace:
         jobs = self._jobs
-        jobs.note_running(self._running)
+        if self._borne_out < 0:
+            raise BadInputError(
+                f"{self._contradiction}; put the column's unit in its name, as in run_time_min, "
+                "run_time_h or run_time_days"
+            )
+        if self._sacct and "id" not in self._columns:
+            jobs.notes.append(
+                "With no JobID, steps count as jobs; that is right only after sacct --allocations."
+            )
         if self._spelling.met_minutes_and_seconds:
             jobs.notes.append("Lengths of time such as 12:30 are read as minutes and seconds.")
         if not self._timed:
@@ -237,8 +288,13 @@ class _Reader:
                 f"times such as {trace.submit[0]:.5f} look like a spreadsheet's day numbers; "
                 "format those columns as dates with seconds, and save it again"
             )
+        if len(trace) and all(_DAY_IN_DIGITS.fullmatch(f"{at:.10g}") for at in trace.submit):
+            raise BadInputError(
+                f"times such as {trace.submit[0]:.0f} look like days with no time; "
+                "write 2024-01-31T14:00:00, or a Unix time"
+            )
         limit = self._columns.get("limit")
-        if limit and limit.unit_s is None and not self._sacct:
+        if limit and limit.unit_s is None and not self._slurms_limit:
             trace = _limits_in_minutes_if_need_be(trace, limit.name)
         return trace if self._timed else replace(trace, timed=False)
 

@@ -26,7 +26,7 @@ _BY_MARK = {
     ".": re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?([eE][-+]?\d+)?"),
     ",": re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][-+]?\d+)?"),
 }
-_SLURM_COUNT = re.compile(r"([\d.]+)([KM])")
+_SLURM_COUNT = re.compile(r"(\d+(?:\.\d+)?)([KM])")
 _ROUNDED_EPOCH = re.compile(r"\d[.,]\d{0,8}E\+(09|12)")
 
 _CLOCK_TIME = re.compile(r"(?:(\d+)(?:-| ?d(?:ays?)?,? ?))?(\d+):(\d\d?)(?::(\d\d?))?([.,]\d+)?")
@@ -39,6 +39,8 @@ _TIME_OF_DAY = re.compile(
     re.IGNORECASE,
 )
 _DAY_AND_MONTH = re.compile(r"(?<![\d/.-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)\b")
+# No Unix time of this century has 12 or 14 digits.
+_COMPACT = re.compile(r"((?:19|20)\d{6})[T_ ]?(\d{4}(?:\d\d)?Z?)")
 _WEEKDAY = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|\bat\b|(?<=\d)(st|nd|rd|th)\b")
 _DATE_FORMATS = (
     "%Y %m %d", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y",
@@ -128,8 +130,11 @@ class Spelling:
                 raise
             return sum(float(n) * _UNIT_S[unit] for n, unit in _WITH_UNITS.findall(spelled))
 
-    def moment(self, text: str) -> float:
+    def moment(self, text: str, unit_s: float = 1) -> float:
         """Seconds since 1970 or since the log's start. A time without a zone is taken as UTC."""
+        if len(text) >= 12 and (compact := _COMPACT.fullmatch(text)):
+            read = datetime.fromisoformat(f"{compact[1]}T{compact[2]}")
+            return read.replace(tzinfo=UTC).timestamp()
         if len(text) >= 10 and text[4] == "-":
             with contextlib.suppress(ValueError):
                 read = datetime.fromisoformat(text)
@@ -146,6 +151,7 @@ class Spelling:
             value = None
         if value is None:
             return self._spelled_moment(text)
+        value *= unit_s
         while _FINER_ABOVE < value < math.inf:
             value /= 1000
         return value
