@@ -42,6 +42,8 @@ def _time(least_s: float) -> Callable[[str], float]:
 def _number(least: float, most: float, unit: str = "") -> Callable[[str], float]:
     def read(text: str) -> float:
         spelled = re.fullmatch(rf"([0-9]*\.?[0-9]+) ?(?:{unit})?", text, re.IGNORECASE)
+        if re.match("0[0-9]", text):
+            raise ValueError("commas part the values of a sweep; write a number without separators")
         if not spelled or not least <= float(spelled[1]) <= most:
             raise ValueError(f"write a number from {least:g} to {most:,.0f}")
         return float(spelled[1])
@@ -264,6 +266,7 @@ def _machine(trace: Trace, scenario: Scenario, left_out: int) -> str:
     said = f"The machine has {format_count(scenario.nodes or 0, 'node')}, all alike"
     if trace.per_node:
         said += f", each of {trace.per_node:g} processors that jobs share"
+        said += " as one pool, so that an urgent job needs no whole nodes"
     elif trace.unit == "processor":
         said += "; each processor of the log counts as a node (see --cpus-per-node)"
     if not trace.capacity and scenario.nodes == math.ceil(trace.peak() / (trace.per_node or 1)):

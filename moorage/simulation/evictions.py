@@ -125,6 +125,8 @@ class Evictor:
         size = int(workload.size[urgent])
         if sum(job.nodes for job in candidates) < size - idle.count:
             return None
+        costs = scenario.costs
+        each_takes = costs.node_gb_per_s / workload.per_node / costs.total_gb_per_s
         return Situation(
             size=size,
             need=size - idle.count,
@@ -134,6 +136,7 @@ class Evictor:
             ending=sorted(ending),
             budget_s=budget_s,
             delay_price=scenario.delay_price * workload.per_node,
+            bandwidth={job.id: min(1, job.nodes * each_takes) for job in candidates},
         )
 
     def evict(

@@ -1,12 +1,13 @@
 """The policies that a replay can run, by name. Their decisions are in `moorage.policies`."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from moorage.policies.greedy import best_saves, greedy_plan
-from moorage.policies.preemption import Candidate, Plan, Victim, best_value, plan_curve
+from moorage.policies.preemption import KILL, Candidate, Plan, Victim, best_value, plan_curve
 from moorage.policies.stock import Placed, Span, stock_victims
 
 NONE, SLURM, YOUNGEST, MOORAGE = "none", "slurm", "youngest", "moorage"
@@ -38,6 +39,8 @@ class Situation:
     ending: Sequence[Ending]
     budget_s: int
     delay_price: float
+    # The share of the file system's bandwidth that each candidate's save takes.
+    bandwidth: Mapping[str, float]
 
     def without_checkpoints(self) -> "Situation":
         return replace(self, candidates=[replace(job, options=()) for job in self.candidates])
@@ -56,7 +59,26 @@ def _stock(situation: Situation, youngest_first: bool = False) -> Plan:
     victims = stock_victims(situation.placed, situation.idle, situation.size, youngest_first)
     assert victims is not None
     by_id = {job.id: job for job in situation.candidates}
-    return best_saves([by_id[job] for job in victims], situation.budget_s)
+    return _saves_side_by_side([by_id[job] for job in victims], situation)
+
+
+def _saves_side_by_side(victims: Sequence[Candidate], situation: Situation) -> Plan:
+    """Slurm's victims are many and narrow, so to add their times up would kill most for nothing."""
+    shared = [
+        replace(
+            job,
+            options=tuple(
+                replace(save, seconds=math.ceil(1000 * save.seconds * situation.bandwidth[job.id]))
+                for save in job.options
+                if save.seconds <= situation.budget_s
+            ),
+        )
+        for job in victims
+    ]
+    in_ms = best_saves(shared, 1000 * situation.budget_s)
+    savers = {victim.id for victim in in_ms.victims if victim.action != KILL}
+    alone_s = (job.options[0].seconds for job in victims if job.id in savers)
+    return Plan(in_ms.loss, max([math.ceil(in_ms.seconds / 1000), *alone_s]), in_ms.victims)
 
 
 def _greedy(situation: Situation) -> Plan:

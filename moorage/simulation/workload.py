@@ -14,6 +14,8 @@ from moorage.units import format_count, format_time
 
 GENERATED = -1
 _MOST_GENERATED = 1_000_000
+# Stopping a job takes a while. One that ran on for longer was not held to its limit.
+_OVERRUN_S = 300
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Workload:
     run_s: Floats
     # What the scheduler is told; never less than the run time.
     limit_s: Floats
+    # Whether a policy may count on that limit, which else would tell it the job's real end.
     has_limit: Mask
     urgent: Mask
     preemptible: Mask
@@ -85,7 +88,7 @@ def build(trace: Trace, scenario: Scenario) -> Workload:
         size=merged(trace.size, size),
         run_s=merged(trace.run_s, scenario.urgent_run_s),
         limit_s=merged(np.fmax(trace.limit_s, trace.run_s), scenario.urgent_run_s),
-        has_limit=merged(trace.limit_s > 0, True),
+        has_limit=merged(trace.run_s <= trace.limit_s + _OVERRUN_S, True),
         urgent=merged(urgent, True),
         preemptible=merged(preemptible, False),
         write_s=merged(write_s, 0),

@@ -44,14 +44,8 @@ def test_synthetic_log_ranks_the_policies_as_expected():
     figures = run["policies"]
     lost = {policy: each["lost_node_hours"] for policy, each in figures.items()}
     assert list(figures) == list(POLICIES)
-    assert (
-        0
-        == lost["none"]
-        < lost["moorage"]
-        < lost["slurm-ckpt"]
-        < lost["moorage-kill"]
-        < lost["slurm"]
-    )
+    assert 0 == lost["none"] < lost["moorage"] < lost["moorage-kill"] < lost["slurm"]
+    assert 0 < lost["slurm-ckpt"] < lost["moorage-kill"]
     assert figures["none"]["deadlines_met"] < figures["moorage"]["deadlines_met"] == 90
     assert figures["moorage"]["saved"] == pytest.approx(1 - lost["moorage"] / lost["slurm"])
     assert len({each["useful_node_hours"] for each in figures.values()}) == 1
@@ -83,6 +77,17 @@ def test_urgent_jobs_are_picked_by_a_filter_and_wide_jobs_left_out(log):
 
     assert (run["policies"]["moorage"]["urgent_jobs"], run["left_out"]) == (6, 0)
     assert narrow["left_out"] == 30
+
+
+def test_runaway_job_changes_no_figure(log):
+    header, *rows = log.read_text().splitlines()
+    rows = [f"State|{header}", *(f"COMPLETED|{row}" for row in rows)]
+    log.write_text("\n".join(rows))
+    without = runs(log, "--policy=slurm")
+    log.write_text("\n".join([*rows, "RUNNING|999|1600000000|100180000|1|1-00:00:00|normal|x"]))
+
+    assert runs(log, "--policy=slurm") == without
+    assert "1 row skipped: runaway job, first at job 999" in moorage("simulate", log).stdout
 
 
 SWEEP = ["--nodes=16", "--urgent-every=3h", "--deadline=1m,15m", "--seed=1-2"]
@@ -161,6 +166,7 @@ def test_report_stands_alone_and_keeps_users_text_as_text(log, tmp_path):
     for text in (HOSTILE[:-1], named.name, "<a href=x>", "Delay against loss", "One hand-over"):
         assert text in page.text
     assert f"{run['policies']['moorage']['saved']:.0%} less work than Slurm's default" in page.text
+    assert "Deadlines met6 of 6Slurm's default: 6 of 6" in page.text
     assert all(policy.title in page.text for policy in POLICIES.values())
 
 
@@ -175,6 +181,7 @@ def test_report_claims_no_saving_where_nobody_is_evicted(log, tmp_path):
     [
         ("--deadline=5x", "--deadline=5x: not a time"),
         ("--nodes=1,024", "without separators"),
+        ("--node-memory=1,024", "without separators"),
         ("--nodes=4 --urgent-nodes=5", "the machine has only 4 nodes"),
         ("--checkpointing=50", "a share such as 50%"),
         ("--policy=best", "choose from none, slurm"),

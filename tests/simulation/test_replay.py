@@ -154,8 +154,9 @@ def test_job_near_its_limit_is_awaited_by_moorage_and_killed_by_slurm():
     assert (history.end[0], history.first_start[1], figures.lost_node_hours) == (1200, 1202, 0)
     assert evicted(replayed(rows, 2, "slurm")[1]) == [[(0, "kill")]]
     # Its real end is no policy's to know.
-    rows[0] = Row(0, 2, 1200)
-    assert evicted(replayed(rows, 2, "moorage")[1]) == [[(0, "save")]]
+    for limit_s in (math.nan, 60):
+        rows[0] = Row(0, 2, 1200, limit_s)
+        assert evicted(replayed(rows, 2, "moorage")[1]) == [[(0, "save")]]
 
 
 def test_victim_works_on_while_another_job_is_awaited():
@@ -179,3 +180,13 @@ def test_saves_overlap_as_far_as_the_file_system_allows():
         return replayed(rows, jobs, "moorage")[2].urgent_delay_s.max
 
     assert (delay_s(4), delay_s(8)) == (2 + 10, 2 + 20)
+
+
+@pytest.mark.parametrize("policy", ["slurm-ckpt", "youngest-ckpt"])
+@pytest.mark.parametrize(("deadline_s", "saved"), [(11, 0), (12, 4), (22, 8)])
+def test_slurms_victims_save_side_by_side(policy, deadline_s, saved):
+    rows = [*[Row(0, 1, 5000)] * 8, Row(1000, 8, 10, qos="urgent")]
+
+    figures = replayed(rows, 8, policy, deadline_s=deadline_s)[2]
+
+    assert (figures.checkpointed, figures.killed, figures.deadlines_met) == (saved, 8 - saved, 1)

@@ -85,13 +85,12 @@ def _headline(name: str, trace: Trace, run: Run) -> Element:
     def card(what: str, figure: str, beside: str) -> Element:
         return tag("div", tag("dt", what), tag("dd", figure), tag("dd.beside", beside))
 
-    waiting = f"No preemption: {met(run.figures[NONE])}" if NONE in run.figures else ""
     cards = tag(
         "dl.cards",
         card(
             "Node-hours lost", amount(ours.lost_node_hours), _slurms(amount(stock.lost_node_hours))
         ),
-        card("Deadlines met", met(ours), waiting or _slurms(met(stock))),
+        card("Deadlines met", met(ours), _slurms(met(stock))),
         card(
             "Urgent jobs' mean delay",
             format_span(ours.urgent_delay_s.mean),
@@ -121,7 +120,9 @@ def _able(run: Run) -> str:
 
 def _unasked(run: Run) -> str:
     every_s = run.scenario.saves_every_s
-    return f"also does every {assumptions.say_time(every_s)}" if every_s else "none does so unasked"
+    if not every_s:
+        return "none does so unasked"
+    return f"each also does every {assumptions.say_time(every_s)}"
 
 
 def _slurms(figure: str) -> str:
@@ -159,7 +160,7 @@ def _policies(trace: Trace, run: Run) -> list[Child]:
     note = (
         "Savings are against Slurm's default order; delays and waits are means. The last two "
         "columns are utilisation, without and with lost work. "
-        "Each policy makes its own history, so a few per cent between two is chance."
+        "Each policy makes its own history, so another seed can move a saving by tens of points."
     )
     return [
         legend(redone="work thrown away", saving="checkpointing and restoring"),

@@ -50,7 +50,8 @@ def section(story: Story, scenario: Scenario) -> list[Child]:
 
 
 def _nodes(count: float) -> str:
-    return format_count(round(count), "node") if count % 1 == 0 else f"{count:,.3g} nodes"
+    whole = count % 1 == 0 or count >= 100
+    return format_count(round(count), "node") if whole else f"{count:.3g} nodes"
 
 
 class _Track:
