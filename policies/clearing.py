@@ -19,6 +19,8 @@ __all__ = ["SAVE", "Clearing", "Shortfall", "clear", "is_room", "loss_of"]
 _SHORT_SAVE_S = 10
 # A smaller gap is the solvers' rounding.
 _LEAST_GAP = 1e-6
+# Each set of nodes takes a while, however little time it is given. This late, the rest are left.
+_OVERRUN_S = 1
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,12 @@ def clear(
     ends = {job.id: at for job in jobs if (at := stopped_by(job, machine)) and now < at < math.inf}
     waits_s = {job: math.floor(at - now) for job, at in ends.items()}
     places = list(_places(demand, machine, jobs, budget_s, now, clearing_s))
+    cut_short = False
     outcomes: list[tuple[Outcome, _Place]] = []
     shortfalls = [] if places else [Shortfall(demand.nodes, 0, 0, ())]
     for number, place in enumerate(places):
+        if cut_short := bool(outcomes) and left_s() < -_OVERRUN_S:
+            break
         kept_s = left_s() * (1 - 1 / (len(places) - number))
 
         def own_s(kept_s: float = kept_s) -> float:
@@ -95,7 +100,8 @@ def clear(
     tied = [(neaten(o, left_s), place) for o, place in outcomes if o.rank[:2] == first]
     best, place = min(tied, key=lambda pair: pair[0].rank)
     nodes = tuple(host.name for host in best.way.hosts)
-    gap = 1 - min(outcome.bound for outcome, _ in outcomes) / best.cost if best.cost else 0
+    bound = 0 if cut_short else min(outcome.bound for outcome, _ in outcomes)
+    gap = 1 - bound / best.cost if best.cost else 0
     rivals = {job for host in best.room.hosts if not host.required for job in host.jobs}
     if len(demand.required) >= best.room.most_nodes:
         rivals = set()
@@ -140,10 +146,21 @@ def _places(
             nodes = usable_nodes(replace(demand, constraint=constraint), partition)
             # A quicker plan can have nodes that a slower one would hold into a reservation.
             limits_s = [min(budgets_s.get(node.name, budget_s), budget_s) for node in nodes]
-            for limit_s in sorted({budget_s, *(math.floor(s) for s in limits_s if s >= 0)}):
+            steps_s = {budget_s, *(math.floor(s) for s in limits_s if s >= 0)}
+            for limit_s in sorted(steps_s, reverse=True):
                 in_time = [node for node, s in zip(nodes, limits_s, strict=True) if s >= limit_s]
-                obstacles = Obstacles(demand, partition, in_time, machine, occupants)
+                obstacles = Obstacles(
+                    _asked_of(demand, partition.name), partition, in_time, machine, occupants
+                )
                 yield _Place(obstacles, limit_s, budgets_s)
+
+
+def _asked_of(demand: Demand, partition: str) -> Demand:
+    if partition not in demand.memory_mb_in:
+        return demand
+    per_cpu_mb, per_node_mb = demand.memory_mb_in[partition]
+    per_node = replace(demand.per_node, memory_mb=per_node_mb)
+    return replace(demand, memory_per_cpu_mb=per_cpu_mb, per_node=per_node)
 
 
 def _cost(price: Price) -> Cost:

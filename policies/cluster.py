@@ -87,6 +87,8 @@ class Partition:
     exclusive_user: bool = False
     # How far past its limit a job may run.
     over_time_s: float = 0
+    # The most CPUs of a node that its jobs may hold together.
+    max_cpus_per_node: int | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,8 @@ class Demand:
     max_tasks_per_socket: int | None = None
     max_tasks_per_core: int | None = None
     memory_per_cpu_mb: int = 0
+    # Where it goes by the partition: the memory for each CPU, and for each node.
+    memory_mb_in: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     cpus_per_gpu: int = 0
     memory_per_gpu_mb: int = 0
     gres_per_task: Mapping[str, int] = field(default_factory=dict)

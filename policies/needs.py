@@ -7,11 +7,13 @@ takes as many units of each as its resources allow, and together they must reach
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moorage.policies.cluster import Demand, Resources
 
 TASKS, CPUS, MEMORY, GPU = "tasks", "CPUs", "memory", "gpu"
+# What MaxCPUsPerNode leaves for the jobs of one partition.
+PARTITION_CPUS = "partition's CPUs"
 # Ways to hold a part of a GPU.
 GPU_PARTS = ("shard", "mps")
 
@@ -60,6 +62,17 @@ class Needs:
                 amount = rate.amount(min(count, self.most[total]))
                 wanted[rate.resource] = max(wanted.get(rate.resource, 0), amount)
         return wanted
+
+    def with_partition_cpus(self) -> "Needs":
+        """Each CPU that it takes also counts against its partition's."""
+        rates = {
+            total: (
+                *each,
+                *(replace(r, resource=PARTITION_CPUS) for r in each if r.resource == CPUS),
+            )
+            for total, each in self.rates.items()
+        }
+        return Needs({**self.floor, PARTITION_CPUS: self.floor[CPUS]}, rates, self.most)
 
 
 def amounts_of(resources: Resources) -> Amounts:

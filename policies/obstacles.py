@@ -7,9 +7,12 @@ from dataclasses import dataclass, replace
 
 from moorage.policies.cluster import Demand, Job, Machine, Node, Partition, Resources
 from moorage.policies.needs import (
+    CPUS,
     GPU,
     GPU_PARTS,
+    PARTITION_CPUS,
     Amounts,
+    Needs,
     amounts_of,
     needs_of,
     totals_of,
@@ -58,13 +61,13 @@ class Obstacles:
     ) -> None:
         self._demand, self._machine, self._occupants = demand, machine, occupants
         self._whole = takes_whole_nodes(demand, partition)
-        self._exclusive_user = partition.exclusive_user
+        self._partition = partition
         self._totals = totals_of(demand)
         self._most = min(demand.max_nodes or math.inf, partition.max_nodes or math.inf)
         self._least = max(demand.nodes, partition.min_nodes, len(demand.required))
 
         kinds = {_kind(node.total): node.total for node in nodes}
-        empty = [needs_of(demand, total).takes(amounts_of(total)) for total in kinds.values()]
+        empty = [self._needs(total).takes(self._amounts(total)) for total in kinds.values()]
         self._least_units = dict.fromkeys(self._totals, 1)
         for name, total in self._totals.items():
             if largest := max((units[name] for units in empty if units), default=0):
@@ -75,10 +78,9 @@ class Obstacles:
         threads = max((total.layout[2] for total in kinds.values()), default=0)
         least_cpus = threads if 1 < demand.nodes < demand.tasks else 0
         needs = {
-            kind: needs_of(demand, total, self._least_units, least_cpus)
-            for kind, total in kinds.items()
+            kind: self._needs(total, self._least_units, least_cpus) for kind, total in kinds.items()
         }
-        fits = {kind for kind in kinds if needs[kind].takes(amounts_of(kinds[kind])) is not None}
+        fits = {kind for kind in kinds if needs[kind].takes(self._amounts(kinds[kind])) is not None}
         self._nodes = {n.name: (n, needs[kind]) for n in nodes if (kind := _kind(n.total)) in fits}
         self.jobs = {job.id for name in self._nodes for job in occupants.get(name, ())}
 
@@ -119,12 +121,22 @@ class Obstacles:
             hosts = [_without_needless_holders(host) for host in hosts]
         return Room(tuple(hosts), least, most if totals else least, totals)
 
+    def _needs(self, total: Resources, least: Amounts | None = None, least_cpus: int = 0) -> Needs:
+        needs = needs_of(self._demand, total, least, least_cpus)
+        return needs.with_partition_cpus() if self._partition.max_cpus_per_node else needs
+
+    def _amounts(self, total: Resources) -> dict[str, int]:
+        amounts = dict(amounts_of(total))
+        if self._partition.max_cpus_per_node:
+            amounts[PARTITION_CPUS] = self._partition.max_cpus_per_node
+        return amounts
+
     def _host(
         self, node_name: str, evictable: Collection[str], gone: Collection[str]
     ) -> Host | None:
         node, needs = self._nodes[node_name]
         jobs = [job for job in self._occupants.get(node_name, ()) if job.id not in gone]
-        free, blockers, holders = dict(amounts_of(node.total)), [], {}
+        free, blockers, holders = self._amounts(node.total), [], {}
         for job in jobs:
             held = None if self._whole or self._kept_apart(job) else self._held(job, node)
             if held is None:
@@ -155,7 +167,8 @@ class Obstacles:
 
     def _kept_apart(self, job: Job) -> bool:
         """By `--exclusive=user` or `=mcs`, on either side."""
-        asked = (job.shares_with, self._demand.shares_with, "user" if self._exclusive_user else "")
+        by_partition = "user" if self._partition.exclusive_user else ""
+        asked = (job.shares_with, self._demand.shares_with, by_partition)
         return ("user" in asked and job.uid != self._demand.uid) or (
             "mcs" in asked and job.mcs_label != self._demand.mcs_label
         )
@@ -170,6 +183,8 @@ class Obstacles:
             held = {name: amount - free.get(name, 0) for name, amount in total.items()}
         else:
             return None
+        if self._partition.max_cpus_per_node and self._partition.name in job.partitions:
+            held[PARTITION_CPUS] = held[CPUS]
         # A GPU is either held whole or in parts. Parts are taken to be on a GPU of their own.
         gpus, parts = held.get(GPU, 0), [name for name in GPU_PARTS if total.get(name)]
         if total.get(GPU) and any(held.get(name) for name in parts):

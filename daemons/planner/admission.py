@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from moorage.daemons.planner import explain
 from moorage.daemons.planner.handovers import MAX_FAILED_HANDOVERS, Handovers
+from moorage.daemons.planner.setbacks import clear_ahead_of_waiters
 from moorage.daemons.planner.state import Journal
 from moorage.daemons.planner.survey import Survey
 from moorage.policies.clearing import Shortfall
@@ -99,7 +100,9 @@ class Admission:
         deadline = survey.deadline_of(job)
         most = min(demand.max_nodes or math.inf, max(1, survey.nodes_allowed(job)))
         machine = self._queries.machine(survey.jobs.values())
-        clearing = survey.clear(replace(demand, max_nodes=int(most)), machine, deadline)
+        clearing, waiters = clear_ahead_of_waiters(
+            survey, replace(demand, max_nodes=int(most)), machine, deadline
+        )
         nodes = clearing.need if isinstance(clearing, Shortfall) else len(clearing.nodes)
         if refusal := survey.why_not_urgent(job, nodes):
             return self._wait(job, f"it may not preempt: {refusal}")
@@ -115,6 +118,8 @@ class Admission:
                 f"{format_time(survey.clearing_s)} to clear, so they get no time to save",
             )
         self._journal.history(job).verdict = ""
+        for waiter in waiters:
+            self._handovers.give_way(waiter)
         self._handovers.begin(survey, job, demand, clearing)
         return True
 

@@ -12,6 +12,7 @@ import msgspec
 from moorage.daemons.planner import explain
 from moorage.daemons.planner.admission import CANNOT
 from moorage.daemons.planner.rehearsals import Rehearsals
+from moorage.daemons.planner.setbacks import clear_ahead_of_waiters
 from moorage.daemons.planner.state import Eviction, Handover, Journal
 from moorage.daemons.planner.survey import Survey
 from moorage.errors import BadInputError, MoorageError
@@ -167,7 +168,8 @@ class Desk:
         if obstacle := why_unplannable(demand, licenses):
             return questions.Quote(False, obstacle)
         started = time.perf_counter()
-        clearing = survey.clear(demand, machine, survey.now + asked.within_s, whole_curve=True)
+        deadline = survey.now + asked.within_s
+        clearing, _ = clear_ahead_of_waiters(survey, demand, machine, deadline, whole_curve=True)
         solve_s = time.perf_counter() - started
         if isinstance(clearing, Shortfall):
             return questions.Quote(

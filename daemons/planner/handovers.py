@@ -12,6 +12,7 @@ from moorage.daemons.planner import explain
 from moorage.daemons.planner.evictions import Evictions, needs_renewal
 from moorage.daemons.planner.setbacks import (
     START_WITHIN_S,
+    cheaper_elsewhere,
     escaped_job,
     is_crowded_out,
     lost_nodes,
@@ -77,12 +78,25 @@ class Handovers:
         name = reservation_for(job.id)
         self._actions.reserve(name, planned.nodes, job.uid, self._lease_s)
         self._actions.attach(job.id, name)
+        self._take_up(handover, demand, planned)
 
+    def give_way(self, handover: Handover) -> None:
+        self._close(handover, "an urgent job with an earlier deadline needs its nodes")
+
+    def _move(self, survey: Survey, handover: Handover, demand: Demand, planned: Clearing) -> None:
+        handover.nodes, handover.stage = planned.nodes, "reserving"
+        self._journal.record(handover.job, "other nodes now cost less, so its reservation is moved")
+        self._journal.save()
+        self._actions.move(reservation_for(handover.job), planned.nodes, self._lease_s)
+        handover.expires_at = survey.now + self._lease_s
+        self._take_up(handover, demand, planned)
+
+    def _take_up(self, handover: Handover, demand: Demand, planned: Clearing) -> None:
         if demand.max_switches and planned.switches > demand.max_switches:
             # Slurm would keep it off the freed nodes for minutes.
-            self._actions.allow_switches(job.id, planned.switches)
+            self._actions.allow_switches(handover.job, planned.switches)
             self._journal.record(
-                job.id, f"--switches is raised to {planned.switches}, to be on time"
+                handover.job, f"--switches is raised to {planned.switches}, to be on time"
             )
         handover.gap = planned.gap
         # Jobs may have started on the nodes before the reservation took hold; none can now.
@@ -157,7 +171,11 @@ class Handovers:
 
     def _await_ends(self, survey: Survey, handover: Handover, job: Job) -> None:
         if survey.now >= handover.notice_at or not still_awaited(survey, handover):
-            self._choose_victims(handover, self.demand(job))
+            demand, machine = self._read_again(survey, handover, job)
+            if planned := cheaper_elsewhere(survey, handover, demand, machine):
+                self._move(survey, handover, demand, planned)
+            else:
+                self._choose_victims(handover, demand)
         elif survey.now > handover.checked_at + survey.config.planner.poll:
             handover.checked_at = survey.now
             if lost := lost_nodes(survey, handover, *self._read_again(survey, handover, job)):

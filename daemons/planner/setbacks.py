@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from moorage.daemons.planner.state import Handover
 from moorage.daemons.planner.survey import Survey
-from moorage.policies.clearing import Clearing, is_room
+from moorage.policies.clearing import Clearing, Shortfall, is_room
 from moorage.policies.cluster import Demand, Machine
 from moorage.policies.usability import latest_starts, usable_nodes
+from moorage.slurm.actions import reservation_for
 from moorage.slurm.values import hostlist
 
 # Slurm's full scheduling pass runs once a minute by default.
@@ -51,6 +52,40 @@ def lost_nodes(survey: Survey, handover: Handover, demand: Demand, machine: Mach
         )
     lost = min(losses, key=len, default=None)
     return f"it can no longer use {hostlist(lost)}" if lost else "its request has changed"
+
+
+def clear_ahead_of_waiters(
+    survey: Survey, demand: Demand, machine: Machine, deadline: float, whole_curve: bool = False
+) -> tuple[Clearing | Shortfall, list[Handover]]:
+    """With the hand-overs that must give way: less pressed ones that have told no victim yet."""
+    clearing = survey.clear(demand, machine, deadline, whole_curve=whole_curve)
+    waiters = {
+        reservation_for(each.job): each
+        for each in survey.state.handovers.values()
+        if each.stage == "waiting" and each.deadline > deadline
+    }
+    if isinstance(clearing, Clearing) or not waiters:
+        return clearing, []
+    others = tuple(each for each in machine.reservations if each.name not in waiters)
+    machine = replace(machine, reservations=others)
+    clearing = survey.clear(demand, machine, deadline, whole_curve=whole_curve)
+    nodes = set(clearing.nodes if isinstance(clearing, Clearing) else ())
+    return clearing, [each for each in waiters.values() if nodes.intersection(each.nodes)]
+
+
+def cheaper_elsewhere(
+    survey: Survey, handover: Handover, demand: Demand, machine: Machine
+) -> Clearing | None:
+    """A wait can be long, and other jobs end meanwhile."""
+    reserved = on_nodes(demand, handover)
+    here = survey.clear(reserved, machine, handover.deadline, reserved=True)
+    if not isinstance(here, Clearing) or not here.victims:
+        return None
+    other = survey.clear(replace(demand, max_nodes=reserved.max_nodes), machine, handover.deadline)
+    if not isinstance(other, Clearing) or set(other.nodes) == set(here.nodes):
+        return None
+    price = survey.config.preemption.delay_price
+    return other if other.loss + price * other.seconds < here.loss + price * here.seconds else None
 
 
 def must_go_elsewhere(survey: Survey, handover: Handover, demand: Demand, machine: Machine) -> bool:

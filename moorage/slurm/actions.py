@@ -32,6 +32,12 @@ class Actions:
     def renew(self, name: str, lease_s: float) -> None:
         self._run("scontrol", "update", f"ReservationName={name}", f"EndTime={_after(lease_s)}")
 
+    def move(self, name: str, nodes: Sequence[str], lease_s: float) -> None:
+        self._run(
+            *("scontrol", "update", f"ReservationName={name}", f"Nodes={hostlist(nodes)}"),
+            f"EndTime={_after(lease_s)}",
+        )
+
     def unreserve(self, name: str) -> None:
         try:
             self._run("scontrol", "delete", f"ReservationName={name}")

@@ -25,6 +25,8 @@ class Settings:
     private_jobs: bool
     over_time_s: float
     has_topology: bool
+    # For each CPU and for each node.
+    default_memory_mb: tuple[int, int]
 
 
 class Queries:
@@ -89,14 +91,24 @@ class Queries:
             raise SlurmError(f"job {job.id} has left the queue")
         shown = self._commands.run("scontrol", "--oneliner", "show", "job", job.id)
         demand = records.read_demand(job, rows[0] | rows[1], shown, self.settings.counts_memory)
-        return replace(demand, partitions=self._open_to(job))
+        return self._in_several_partitions(job, demand) if len(job.partitions) > 1 else demand
 
-    def _open_to(self, job: Job) -> tuple[str, ...]:
-        """Slurm accepts a job in several partitions if it may use any one of them."""
-        if len(job.partitions) == 1:
-            return job.partitions
-        rules = self._partition_rules()
-        return tuple(name for name in job.partitions if records.admits(rules.get(name, {}), job))
+    def _in_several_partitions(self, job: Job, demand: Demand) -> Demand:
+        every = self._partition_rules()
+        rules = {name: every.get(name, {}) for name in job.partitions}
+        defaults = {
+            name: records.default_memory_mb(each) or self.settings.default_memory_mb
+            for name, each in rules.items()
+        }
+        # A job that names no memory shows the default of whichever partition Slurm tried last.
+        shown = demand.memory_per_cpu_mb, demand.per_node.memory_mb
+        named = demand.memory_per_gpu_mb or shown not in defaults.values()
+        return replace(
+            demand,
+            # Slurm accepts the job if it may use any one of them.
+            partitions=tuple(name for name, each in rules.items() if records.admits(each, job)),
+            memory_mb_in=defaults if self.settings.counts_memory and not named else {},
+        )
 
     def _partition_rules(self) -> dict[str, dict[str, str]]:
         return {r["PartitionName"]: r for r in self._show("partition") if "PartitionName" in r}
@@ -147,6 +159,7 @@ class Queries:
             max_nodes=values.number(rules.get("MaxNodes", "")) or None,
             exclusive_user=rules.get("ExclusiveUser") == "YES",
             over_time_s=self.settings.over_time_s if over_time_s is None else over_time_s,
+            max_cpus_per_node=values.number(rules.get("MaxCPUsPerNode", "")) or None,
         )
 
     def _switches(self) -> dict[str, str]:
@@ -187,6 +200,7 @@ class Queries:
             private_jobs="jobs" in config.get("PrivateData", ""),
             over_time_s=values.over_time_s(config.get("OverTimeLimit", "")) or 0,
             has_topology=config.get("TopologyPlugin", "").endswith(("tree", "block")),
+            default_memory_mb=records.default_memory_mb(config) or (0, 0),
         )
 
     def _show(self, entity: str) -> list[dict[str, str]]:

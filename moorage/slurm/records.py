@@ -113,6 +113,8 @@ def read_demand(job: Job, row: dict[str, str], shown: str, counts_memory: bool) 
     cpus_per_task = values.number(row["cpus-per-task"]) or 1
     tasks = math.ceil((int(row["NumCPUs"]) or 1) / cpus_per_task)
     named_tasks = values.number(row["NumTasks"])
+    # Past MaxMemPerCPU, Slurm widens the tasks and may leave its count of CPUs as it was.
+    paid_for = values.megabytes(asked.get("mem", "")) // memory_mb if per_cpu and memory_mb else 0
     gres_per_task = values.counts(row["tres-per-task"])
     # Later releases of Slurm list --cpus-per-task here too.
     del gres_per_task["cpu"]
@@ -140,7 +142,7 @@ def read_demand(job: Job, row: dict[str, str], shown: str, counts_memory: bool) 
         # squeue shows a job that set no maximum as if it had.
         max_nodes=min(map(int, re.findall(r" NumNodes=\d+-(\d+) ", shown)), default=None),
         tasks=max(tasks, named_tasks),
-        overcommits=int(row["NumCPUs"]) < named_tasks * cpus_per_task,
+        overcommits=max(int(row["NumCPUs"]), paid_for) < named_tasks * cpus_per_task,
         cpus_per_task=cpus_per_task,
         max_tasks_per_node=values.number(row["NTPerNode"]) or None,
         max_tasks_per_socket=values.number(row["NTPerSocket"]) or None,
@@ -164,6 +166,14 @@ def read_demand(job: Job, row: dict[str, str], shown: str, counts_memory: bool) 
         time_limit_s=job.time_limit_s,
         licenses=values.counts(row["Licenses"]),
     )
+
+
+def default_memory_mb(rules: Mapping[str, str]) -> tuple[int, int] | None:
+    """For each CPU and for each node, of a partition or of the cluster."""
+    per_cpu, per_node = (rules.get(key, "") for key in ("DefMemPerCPU", "DefMemPerNode"))
+    if per_cpu.isdecimal():
+        return int(per_cpu), 0
+    return (0, int(per_node)) if per_node.isdecimal() else None
 
 
 def admits(rules: dict[str, str], job: Job) -> bool:

@@ -69,6 +69,8 @@ def megabytes(text: str) -> int:
 def counts(text: str) -> Counter[str]:
     """Generic resources or licences, as in `gres:gpu:a100:2(S:0),shard:8`."""
     found: Counter[str] = Counter()
+    # What a job holds of a resource that has no device files.
+    text = re.sub(r"\(CNT:(\d+)\)", r":\1", text)
     for item in filter(None, re.split("[,;]", re.sub(r"\(.*?\)", "", text))):
         words = [w for w in re.split("[:=*]", re.sub("^gres[:/]", "", item)) if w]
         count = 1

@@ -235,6 +235,16 @@ def one_node(total, held, **asked):
     return Case(demand, machine, jobs, {job.id: priced(10 + int(job.id)) for job in jobs}, 0)
 
 
+def test_planning_that_has_overrun_stops_at_the_first_plan_and_claims_no_bound():
+    nodes = {name: Node(name, total=Resources(1, 1)) for name in "pq"}
+    machine = Machine({name: Partition(name, (node,)) for name, node in nodes.items()})
+    jobs = [Job(name, parts={0: (name,)}) for name in nodes]
+    case = Case(Demand(1, ("p", "q")), machine, jobs, {"p": priced(20), "q": priced(10)}, 0)
+
+    plans = [case.plan(left_s=lambda s=left_s: s) for left_s in (0, -5)]
+    assert [(plan.loss, plan.gap) for plan in plans] == [(10, 0), (20, 1)]
+
+
 def test_job_that_keeps_a_node_to_its_user_is_in_the_way_of_other_users_only():
     case = one_node(Resources(4, 9), [Resources(1, 1), Resources(1, 1)])
     case.jobs[1] = replace(case.jobs[1], shares_with="user", uid=7)

@@ -47,6 +47,37 @@ def test_job_short_of_memory_evicts_the_one_that_holds_it(start_cluster, asked):
     assert evicted(heavy, light) == [heavy]
 
 
+def test_job_that_slurm_widens_for_its_memory_evicts_only_for_those_cpus(start_cluster):
+    capped = {"PartitionName=main": "Nodes=ALL Default=YES MaxMemPerCPU=1000"}
+    cluster = start_cluster(1, slurm_conf=SHARED | capped)
+    running = [cluster.sleeper() for _ in range(4)]
+
+    cluster.urgent("--mem-per-cpu=2000").wait("COMPLETED")
+    assert len(evicted(*running)) == 2
+
+
+def test_job_in_two_partitions_has_the_default_memory_of_each(start_cluster):
+    parts = {
+        "PartitionName=main": "Nodes=n1 Default=YES",
+        "PartitionName=fat": "Nodes=n2 DefMemPerCPU=3000",
+    }
+    site = {"victims": {"partitions": ["main"]}}
+    cluster = start_cluster(2, slurm_conf=SHARED | parts, site=site)
+    heavy, light = cluster.sleeper("--mem=3000", "-c3"), cluster.sleeper()
+    cluster.sleeper("-pfat")
+
+    def victims(*flags):
+        held = cluster.sbatch("true", "-H", *flags)
+        quote = cluster.json("plan", "--job", held.id, "--within=1m")
+        return [victim["id"] for victim in quote["victims"]]
+
+    assert victims("-pmain,fat") == victims("-pfat,main") == [light.id]
+    assert victims("-pmain,fat", "--mem-per-cpu=2000") == [heavy.id]
+    assert victims("-pmain,fat", "--mem-per-cpu=500") == []
+    assert "undone" not in cluster.urgent("-pmain,fat").wait("COMPLETED").why
+    assert evicted(heavy, light) == [light]
+
+
 def test_wide_job_is_paid_for_once_and_its_neighbours_are_left(start_cluster):
     cluster = start_cluster(3, slurm_conf=SHARED)
     others = [cluster.sleeper("-c3", "-w", node) for node in ("n1", "n2", "n3")]
@@ -132,6 +163,27 @@ def test_cpus_and_memory_for_each_gpu_are_freed_too(start_cluster):
     assert cluster.run("moorage", "plan", "--job", cpus.id, "--within=1m").returncode == 2
     cluster.urgent("--gpus=1", "--cpus-per-gpu=3", "--mem-per-gpu=2G").wait("COMPLETED")
     assert evicted(cpus, memory) == [cpus, memory]
+
+
+def test_job_short_of_a_counted_resource_evicts_the_one_that_holds_it(start_cluster):
+    scratch = {"GresTypes": "scratch", "NodeName=n1": "Gres=scratch:100G"}
+    cluster = start_cluster(1, slurm_conf=SHARED | scratch)
+    large, small = cluster.sleeper("--gres=scratch:80G"), cluster.sleeper("--gres=scratch:1G")
+
+    cluster.urgent("--gres=scratch:50G").wait("COMPLETED")
+    assert evicted(large, small) == [large]
+
+
+def test_partitions_cap_on_a_nodes_cpus_counts_only_its_own_jobs(start_cluster):
+    capped = {"PartitionName=capped": "Nodes=ALL MaxCPUsPerNode=2"}
+    site = {"victims": {"partitions": ["*"]}}
+    cluster = start_cluster(2, slurm_conf=SHARED | capped, site=site)
+    inside = [cluster.sleeper("-pcapped", "-c2", "-w", node) for node in ("n1", "n2")]
+    outside = cluster.sleeper("-wn1")
+
+    urgent = cluster.urgent("-pcapped", "-n3").wait("COMPLETED")
+    assert "undone" not in urgent.why
+    assert evicted(*inside, outside) == inside
 
 
 def test_job_that_slurm_does_not_start_beside_others_is_given_an_empty_node(start_cluster):

@@ -47,6 +47,37 @@ def test_victim_works_on_until_the_awaited_job_has_ended(cluster):
     assert "lost no work" in saver.log
 
 
+def test_node_that_comes_free_during_the_wait_spares_the_victim(start_cluster):
+    cluster = start_cluster(3)
+    # It is slow to leave, as after an epilog, so Slurm cannot start the urgent job first.
+    short = cluster.sbatch("trap '' TERM; echo up; sleep 300", "--time=2").wait_log("up")
+    others = [cluster.sleeper(), cluster.sleeper()]
+    urgent = cluster.urgent("-N2", within="5m").wait_why("it starts once")
+    victim, spare = sorted(others, key=lambda job: f"evicting {job.id} " not in urgent.why)
+    cluster.out("scancel", spare.id)
+    spare.wait("CANCELLED")
+    cluster.out("scancel", short.id)
+
+    assert "its reservation is moved" in urgent.wait("COMPLETED").why
+    assert "undone" not in urgent.why
+    assert victim.restarts == 0
+
+
+def test_waiting_job_gives_way_to_an_earlier_deadline_and_to_no_later_one(cluster):
+    short = ending(cluster)
+    patient = cluster.urgent("-N2", within="5m").wait_why("it starts once")
+    later = cluster.urgent(within="10m").wait_why("not reserved")
+    assert "undone" not in patient.why
+    cluster.out("scancel", later.id)
+    assert cluster.json("plan", "--nodes=1", "--within=30s")["feasible"]
+
+    cluster.urgent(within="30s").wait("COMPLETED", timeout_s=30)
+    assert "an earlier deadline needs its nodes" in patient.why
+    short.finish()
+    patient.wait("COMPLETED")
+    assert short.restarts == 0
+
+
 def test_protected_job_is_awaited_until_slurm_stops_it_at_its_limit(start_cluster):
     cluster = start_cluster(site={"victims": {"may_cancel": False}})
     kept, saver = ending(cluster, "--no-requeue"), cluster.counter()
