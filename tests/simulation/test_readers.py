@@ -352,3 +352,13 @@ def test_memory_grows_by_the_job_and_not_by_the_file(tmp_path, header, row):
             tracemalloc.stop()
 
     assert peak_bytes(8000) - peak_bytes(2000) < 6000 * 500
+
+
+def test_job_that_runs_across_a_change_of_clocks_has_its_true_length(read):
+    log = "nodes,start,end\n1,2024-03-10 01:30:00 EST,2024-03-10 03:30:00 EDT\n"
+    assert read(log).run_s.tolist() == [3600]
+
+
+def test_row_of_units_under_the_header_is_not_passed_over(read):
+    with pytest.raises(BadInputError, match="line 2 gives run_time in min"):
+        read("submit,run_time,nodes\n(s),(min),\n0,5,1\n")

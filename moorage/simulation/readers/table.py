@@ -26,6 +26,7 @@ _RUNNING = ("RUNNING", "SUSPENDED")
 # A spreadsheet counts days from 1899: these are 1982 and 2064.
 _SERIAL_DAYS = (30_000, 60_000)
 _DAY_IN_DIGITS = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
+_OTHER_UNIT = re.compile(r"ms|min(ute)?s?|h((ou)?rs?)?|days?")
 _IN_TRES = {
     unit: re.compile(rf"\b{kind}=(\d+(?:\.\d+)?[KM]?)")
     for unit, kind in (("node", "node"), ("processor", "cpu"))
@@ -253,6 +254,12 @@ class _Reader:
                 raise BadInputError(
                     f"line {at:,} is a header with other columns than the first; "
                     "export every part with the same columns in the same order"
+                )
+        for _, other, _ in self._parsers:
+            if _OTHER_UNIT.fullmatch(unit := columns.plain(cells[other])):
+                raise BadInputError(
+                    f"line {at:,} gives {printable(self._header.names[other], 40)} in {unit}; "
+                    "remove that row, and put the unit in the column's name, as in run_time_min"
                 )
         if columns.plain(text) == columns.plain(name):
             self._jobs.skip("repeated header", at)

@@ -35,9 +35,15 @@ _UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 _TIME_OF_DAY = re.compile(
     r"[T_-]?(?<![\d:])(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*(?:([ap])\.?m\.?)?"
-    r"\s*(?:(?:UTC|GMT)?([-+])(\d\d):?(\d\d)?|(?-i:Z|[A-Z]{1,3}T|UTC)\b)?",
+    r"\s*(?:(?:UTC|GMT)?([-+])(\d\d):?(\d\d)?|((?-i:Z|[A-Z]{1,3}T|UTC))\b)?",
     re.IGNORECASE,
 )
+# Zones that change their clocks: a job that runs across the change would be an hour out.
+_ZONE_HOURS = {
+    "EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7,
+    "BST": 1, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3,
+    "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13,
+}  # fmt: skip
 _DAY_AND_MONTH = re.compile(r"(?<![\d/.-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)\b")
 # No Unix time of this century has 12 or 14 digits.
 _COMPACT = re.compile(r"((?:19|20)\d{6})[T_ ]?(\d{4}(?:\d\d)?Z?)")
@@ -160,7 +166,7 @@ class Spelling:
         clock = _TIME_OF_DAY.search(text)
         if clock is None:
             return _midnight(text, self.day_first)
-        hours, minutes, seconds, half, sign, zone_hours, zone_minutes = clock.groups()
+        hours, minutes, seconds, half, sign, zone_hours, zone_minutes, zone = clock.groups()
         hour = int(hours) % 12 + 12 * (half.lower() == "p") if half else int(hours)
         if hour > 24 or int(minutes) > 59:
             raise ValueError(text)
@@ -171,6 +177,7 @@ class Spelling:
             + int(minutes) * 60
             + float((seconds or "0").replace(",", "."))
             - (-zone_s if sign == "-" else zone_s)
+            - _ZONE_HOURS.get(zone, 0) * 3600
         )
 
 
