@@ -5,7 +5,7 @@ import time
 
 from moorage.errors import BadInputError
 
-_UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _WITH_UNITS = re.compile(r"(?:\d+(?:\.\d+)?[dhms])+", re.ASCII)
 _SLURM_FORM = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", re.ASCII)
@@ -19,13 +19,13 @@ def parse_time_s(text: str) -> float:
     spelled = text.strip().lower()
     if _WITH_UNITS.fullmatch(spelled):
         parts = re.findall(r"([\d.]+)([dhms])", spelled)
-        return sum(float(count) * _UNIT_S[unit] for count, unit in parts)
+        return sum(float(count) * UNIT_S[unit] for count, unit in parts)
     if match := _SLURM_FORM.fullmatch(spelled):
         days, *rest = match.groups()
         counts = [float(count) for count in rest if count is not None]
         units = "hms" if days is not None or len(counts) == 3 else "ms"
-        seconds = sum(count * _UNIT_S[unit] for count, unit in zip(counts, units, strict=False))
-        return float(days or 0) * _UNIT_S["d"] + seconds
+        seconds = sum(count * UNIT_S[unit] for count, unit in zip(counts, units, strict=False))
+        return float(days or 0) * UNIT_S["d"] + seconds
     raise BadInputError(f"{printable(text)}: not a time; write 90s, 5m or 1:30:00")
 
 

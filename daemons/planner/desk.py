@@ -80,11 +80,11 @@ class Desk:
         checkpointing = []
         for job in jobs:
             if ask := survey.reports.checkpointing(job.parts, job.restarts).ask:
-                unsaved_s, standing = survey.price(job).unsaved_s, survey.standing(job)
+                priced, standing = survey.price(job), survey.standing(job)
                 checkpointing.append(
                     questions.CheckpointingStatus(
-                        *(job.id, job.user, len(job.nodes), ask, round(unsaved_s, 1)),
-                        *(standing.save_s, standing.capture_s, survey.price(job).flushes_behind),
+                        *(job.id, job.user, len(job.nodes), ask, round(priced.unsaved_s, 1)),
+                        *(standing.save_s, standing.capture_s, priced.flushes_behind),
                     )
                 )
         return questions.Status(

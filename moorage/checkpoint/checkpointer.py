@@ -26,7 +26,7 @@ from moorage.checkpoint.levels.rescue import Rescue
 from moorage.checkpoint.log import say
 from moorage.checkpoint.notices import NoticeLine
 from moorage.checkpoint.ranks import ranks_for
-from moorage.checkpoint.restore import restore_newest
+from moorage.checkpoint.restore import newest_checkpoint, restore_newest
 from moorage.checkpoint.schedule import Schedule
 from moorage.checkpoint.snapshot import Snapshot, check_root
 from moorage.checkpoint.writer import Writer
@@ -236,11 +236,9 @@ class Checkpointer:
         if not ladder.ranks or not writer.attempt:
             return None
         ladder.finish_sending()
-        with self._agreement.meeting(Call.RESTORE) as ballot:
-            listed = writer.folder.checkpoints() if self._agreement.rank == 0 else []
-            ballot.votes = list(listed[0]) if listed else [0, 0]
+        committed = newest_checkpoint(writer.folder, self._agreement)
         rescue = Rescue(ladder.ranks, ladder.local, writer.folder, writer.attempt)
-        rescue.commit_newest(CheckpointId(*ballot.votes))
+        rescue.commit_newest(committed or CheckpointId(0, 0))
         return rescue
 
     def _prepare_for(self, step: int, state: Any) -> None:

@@ -14,14 +14,13 @@ from typing import Protocol
 from moorage.checkpoint import manifest
 from moorage.checkpoint.folder import CheckpointId, Folder
 from moorage.checkpoint.manifest import DamagedError
+from moorage.checkpoint.pool import BLOCK_BYTES
 
 # The levels, nearest first.
 MEMORY, LOCAL, PARTNER, SHARED = "memory", "local", "partner", "shared"
 
 # A checkpoint may have thousands of files, and the job as few as 256 descriptors.
 _MOST_OPEN = 32
-# O_DIRECT reads whole blocks.
-_BLOCK_BYTES = 4096
 
 
 class WrongSizeError(DamagedError):
@@ -111,10 +110,11 @@ class FolderCopy:
 
 
 def _read_blocks(fd: int, start: int, room: memoryview) -> int:
-    whole = len(room) - len(room) % _BLOCK_BYTES
+    """O_DIRECT reads only whole blocks."""
+    whole = len(room) - len(room) % BLOCK_BYTES
     done = _read(fd, start, room[:whole])
     if done == whole < len(room):
-        block = mmap.mmap(-1, _BLOCK_BYTES)
+        block = mmap.mmap(-1, BLOCK_BYTES)
         count = min(os.preadv(fd, [block], start + done), len(room) - done)
         room[done : done + count] = block[:count]
         done += count

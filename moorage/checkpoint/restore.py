@@ -1,7 +1,7 @@
 """Find the newest checkpoint that is whole on every rank, and fill the state from it."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from moorage.checkpoint.agreement import Agreement, Call
@@ -48,7 +48,7 @@ def restore_newest(
     """
     faults: dict[str, str] = {}
     mended = set()
-    while which := _next_candidate(folder, agreement, faults):
+    while which := newest_checkpoint(folder, agreement, faults):
         with contextlib.ExitStack() as stack:
             found = _read_manifest(folder, which, agreement)
             if isinstance(found, Manifest):
@@ -72,13 +72,13 @@ def restore_newest(
     return Restored(0, [], {})
 
 
-def _next_candidate(
-    folder: Folder, agreement: Agreement, faults: dict[str, str]
+def newest_checkpoint(
+    folder: Folder, agreement: Agreement, skipped: Container[str] = ()
 ) -> CheckpointId | None:
     """Rank 0 alone lists the folder: other nodes' listings may be stale."""
     with agreement.meeting(Call.RESTORE) as ballot:
         listed = folder.checkpoints() if agreement.rank == 0 else []
-        ballot.votes = list(next((c for c in listed if c.name not in faults), (0, 0)))
+        ballot.votes = list(next((c for c in listed if c.name not in skipped), (0, 0)))
     return CheckpointId(*ballot.votes) if any(ballot.votes) else None
 
 

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from moorage.errors import BadInputError
 from moorage.simulation.trace import UNKNOWN
-from moorage.units import printable
+from moorage.units import UNIT_S, printable
 
 _NO_VALUE = frozenset({
     "", "-", "--", "n/a", "na", "#n/a", "nan", "nat", "none", "null", "(null)", "\\n", "unknown",
@@ -31,7 +31,6 @@ _ROUNDED_EPOCH = re.compile(r"\d[.,]\d{0,8}E\+(09|12)")
 
 _CLOCK_TIME = re.compile(r"(?:(\d+)(?:-| ?d(?:ays?)?,? ?))?(\d+):(\d\d?)(?::(\d\d?))?([.,]\d+)?")
 _WITH_UNITS = re.compile(r"(\d+(?:\.\d+)?) ?(d|h|m|s)(?:ays?|ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)?")
-_UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 _TIME_OF_DAY = re.compile(
     r"[T_-]?(?<![\d:])(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*(?:([ap])\.?m\.?)?"
@@ -134,7 +133,7 @@ class Spelling:
             spelled = text.lower()
             if _WITH_UNITS.sub("", spelled).strip("pt, ") or not any(map(str.isdecimal, text)):
                 raise
-            return sum(float(n) * _UNIT_S[unit] for n, unit in _WITH_UNITS.findall(spelled))
+            return sum(float(n) * UNIT_S[unit] for n, unit in _WITH_UNITS.findall(spelled))
 
     def moment(self, text: str, unit_s: float = 1) -> float:
         """Seconds since 1970 or since the log's start. A time without a zone is taken as UTC."""
