@@ -1,5 +1,6 @@
 """`moorage sandbox`, as it is typed."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -29,9 +30,21 @@ def processes_of(folder):
     return [supervisor, *supervisor.children(recursive=True)]
 
 
+def ask_each(processes, question):
+    """Short-lived processes, such as the planner's squeue, end while they are being asked."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            yield question(process)
+
+
+def sleepers(folder):
+    return list(ask_each(processes_of(folder), psutil.Process.name)).count("sleep")
+
+
 def addresses_of(processes):
     listening = (psutil.CONN_LISTEN, psutil.CONN_NONE)
-    sockets = [each for process in processes for each in process.net_connections("inet")]
+    held = ask_each(processes, lambda process: process.net_connections("inet"))
+    sockets = [each for connections in held for each in connections]
     return {each.laddr.ip for each in sockets if each.status in listening}
 
 
@@ -56,10 +69,11 @@ def exercise(folder, run):
         ["n2", "n1"],
     )
     assert "it saved a checkpoint" in inside("moorage", "why", "1")
+    # The queue lists a step before its tasks have started.
     wait_for(lambda: "1.0" in inside("squeue", "-hs"), "the job to run again")
+    wait_for(lambda: sleepers(folder) >= 3, "its two tasks and its stray daemon")
     processes = processes_of(folder)
     assert addresses_of(processes) == {"127.0.0.1"}
-    assert len([process for process in processes if process.name() == "sleep"]) >= 3
 
     assert run("sandbox", "down", folder).returncode == 0
     assert still_running(processes) == []
