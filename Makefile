@@ -34,6 +34,7 @@ system:
 
 venv: system
 	@scripts/setup-venv
+	@scripts/setup-apptainer
 
 build/moorage.so: $(SPANK_SOURCES) $(wildcard slurm_plugins/spank/*.h) | system
 	@mkdir -p $(@D)
