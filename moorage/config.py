@@ -132,6 +132,23 @@ class TimeLimit(_Section, frozen=True):
     max_continue: Count = 10
 
 
+class Containers(_Section, frozen=True):
+    # None: apptainer, else singularity, from the system's own folders.
+    runtime: str | None = None
+    setuid: bool = False
+    staging: Mode = "observe"
+    cache_dir: str = "/var/cache/moorage"
+    cache: Size = Size(64 << 30)
+    cache_per_user: Size = Size(32 << 30)
+
+    def __post_init__(self) -> None:
+        # It goes on a line of plugstack.conf, which has no quoting.
+        if self.runtime is not None and not re.fullmatch(r"/[^\s#]+", self.runtime):
+            raise ValueError("runtime must be an absolute path without spaces")
+        if not self.cache_dir.startswith("/"):
+            raise ValueError("cache_dir must be an absolute path")
+
+
 class Config(_Section, frozen=True):
     cluster: Cluster = Cluster()
     planner: Planner = Planner()
@@ -142,6 +159,7 @@ class Config(_Section, frozen=True):
     saves: Saves = Saves()
     flush_behind: FlushBehind = FlushBehind()
     time_limit: TimeLimit = TimeLimit()
+    containers: Containers = Containers()
 
     def __post_init__(self) -> None:
         if self.flush_behind.mode != "off" and not 0 < self.node.pool <= self.flush_behind.memory:

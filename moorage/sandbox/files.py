@@ -128,6 +128,7 @@ def _install_moorage(layout: Layout, port: int, site: Mapping[str, object]) -> N
         },
         "planner": {"host": "127.0.0.1", "port": port, "state_dir": f"{root}/state/planner"},
         "node": {"run_dir": f"{root}/run/%n"},
+        "containers": {"cache_dir": f"{root}/spool/%n/images"},
     }
     table = _merged(table, fixed)
     layout.path("etc", "moorage.toml").write_text(_toml(table))
@@ -151,6 +152,7 @@ def site_table(site: Mapping[str, object]) -> dict[str, object]:
             "may_cancel": True,
         },
         "saves": {"default_time": "5s"},
+        "containers": {"staging": "enforce"},
         "time_limit": {"lead": "30s", "max_continue": 1000},
     }
     return _merged(policy, site)
