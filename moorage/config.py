@@ -35,6 +35,7 @@ class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Cluster(_Section, frozen=True):
+    enabled: bool = True
     slurm_user: str = "slurm"
     slurmd_user: str = "root"
     munge_socket: str | None = None
@@ -46,10 +47,14 @@ class Planner(_Section, frozen=True):
     state_dir: str = "/var/lib/moorage"
     # Each look is two requests to slurmctld.
     poll: Time = Time(15)
+    metrics_host: str = "localhost"
+    metrics_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= self.poll <= 30:
             raise ValueError("poll must be from 1s to 30s, or a short job's time limit is missed")
+        if self.metrics_port == self.port:
+            raise ValueError(f"metrics_port must differ from port, which is {self.port} too")
 
 
 class Node(_Section, frozen=True):

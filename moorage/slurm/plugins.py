@@ -44,8 +44,9 @@ def write_submit_module(folder: Path, config: Config) -> str:
     _replace(module, (_SOURCES / "job_submit.lua").read_text())
     table = {
         "version": 1,
-        "preemption": config.preemption.mode,
-        "time_limit": config.time_limit.mode,
+        "enabled": config.cluster.enabled,
+        "preemption": config.preemption.mode if config.cluster.enabled else "off",
+        "time_limit": config.time_limit.mode if config.cluster.enabled else "off",
         "max_continue": config.time_limit.max_continue,
         "urgent": [asdict(urgent.rule()) for urgent in config.urgent],
     }
@@ -73,4 +74,4 @@ def _lua(value: object) -> str:
         return "{" + ", ".join(f"{key} = {_lua(item)}" for key, item in value.items()) + "}"
     if isinstance(value, Sequence):
         return "{" + ", ".join(map(_lua, value)) + "}"
-    return str(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)
