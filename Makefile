@@ -6,7 +6,7 @@ BIN := .venv/bin
 SPANK_SOURCES := $(wildcard slurm_plugins/spank/*.c)
 export CC CPPFLAGS PYTHON
 
-.PHONY: setup demo test lint system venv
+.PHONY: setup demo test lint system test-system venv
 .DELETE_ON_ERROR:
 
 setup: venv build/moorage.so
@@ -15,11 +15,11 @@ demo: setup
 	$(BIN)/moorage demo $(ARGS)
 
 # More workers than a small machine has cores: most Slurm tests wait rather than compute.
-test: setup
+test: test-system setup
 	$(BIN)/pytest -n 4 $(ARGS)
 
 # The C is compiled with -O2, since some warnings need the optimiser.
-lint: venv
+lint: test-system venv
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -31,6 +31,9 @@ lint: venv
 
 system:
 	@scripts/setup-system
+
+test-system: system
+	@scripts/setup-system tests
 
 venv: system
 	@scripts/setup-venv
