@@ -1,0 +1,1 @@
+"""Puts Moorage on a host, and takes it off again."""
