@@ -4,12 +4,14 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from moorage.sandbox.cluster import Sandbox
+from moorage.slurm import plugins
 from tests.cluster import Cluster, Disk
 from tests.support import ROOT, require
 
@@ -18,6 +20,25 @@ settings.load_profile("seeded")
 
 # Jobs of other users need none of these.
 HEAVY = ("torch*", "scipy*", "sympy*", "mypy*", "networkx*", "pip*", "*.pth", "moorage*")
+
+MARKERS = (
+    "slurm: starts a real Slurm, so it runs on each release; implied by `start_cluster`",
+    "one_release: uses Slurm, but for something that does not depend on its release",
+    "lasts(seconds): takes about this long, so it starts ahead of shorter tests",
+)
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+# Before `-m` selects.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "start_cluster" in item.fixturenames:
+            item.add_marker("slurm")
 
 
 def _public_folder():
@@ -60,10 +81,18 @@ def disk(public_folder):
     return Disk(public_folder / "disk")
 
 
-@pytest.fixture
-def start_cluster(public_folder):
-    """Starts a real Slurm of the test's own. No daemon may have crashed when the test ends."""
+@pytest.fixture(scope="session")
+def spank_plugin(tmp_path_factory):
+    """Built once, for the Slurm at hand. The sandbox's own tests build theirs."""
     require(shutil.which("sbatch"), "Slurm")
+    plugin = tmp_path_factory.mktemp("plugin") / "moorage.so"
+    plugins.build_spank_plugin(plugin)
+    return plugin
+
+
+@pytest.fixture
+def start_cluster(public_folder, spank_plugin):
+    """Starts a real Slurm of the test's own. No daemon may have crashed when the test ends."""
     started = []
 
     def start(nodes=2, *, python=None, **options):
@@ -71,6 +100,7 @@ def start_cluster(public_folder):
         work.mkdir()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "executable", str(python or sys.executable))
+            patch.setattr(plugins, "build_spank_plugin", partial(shutil.copy, spank_plugin))
             started.append(Cluster(Sandbox.up(box, nodes, **options), work, sys.executable))
         return started[-1]
 

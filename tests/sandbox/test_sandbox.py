@@ -13,6 +13,8 @@ from moorage.sandbox.cluster import Sandbox
 from tests.cluster import as_user
 from tests.support import moorage, require, wait_for
 
+pytestmark = pytest.mark.slurm
+
 # Leaves a daemon behind that Slurm loses track of, and that ignores TERM.
 MESSY_JOB = "setsid -f sh -c 'trap \"\" TERM; exec sleep 3000'; srun sleep 3000"
 
