@@ -4,12 +4,13 @@
 
 BIN := .venv/bin
 SPANK_SOURCES := $(wildcard slurm_plugins/spank/*.c)
+SIF_SOURCES := $(wildcard slurm_plugins/sif/*.c)
 export CC CPPFLAGS PYTHON
 
 .PHONY: setup demo test lint system test-system venv
 .DELETE_ON_ERROR:
 
-setup: venv build/moorage.so
+setup: venv build/moorage.so build/moorage-sif
 
 demo: setup
 	$(BIN)/moorage demo $(ARGS)
@@ -25,7 +26,7 @@ lint: test-system venv
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	luacheck slurm_plugins/*.lua
-	for source in $(SPANK_SOURCES) $(wildcard moorage/sandbox/*.c); do \
+	for source in $(SPANK_SOURCES) $(SIF_SOURCES) $(wildcard moorage/sandbox/*.c); do \
 	    $(CC) $(CPPFLAGS) -Wall -Wextra -Werror -O2 -c -o /dev/null $$source || exit; \
 	done
 
@@ -39,6 +40,10 @@ venv: system
 	@scripts/setup-venv
 	@scripts/setup-apptainer
 
-build/moorage.so: $(SPANK_SOURCES) $(wildcard slurm_plugins/spank/*.h) | system
+build/moorage.so: $(SPANK_SOURCES) $(wildcard slurm_plugins/*/*.h) | system
 	@mkdir -p $(@D)
 	$(CC) $(CPPFLAGS) -shared -fPIC -O2 -o $@ $(SPANK_SOURCES)
+
+build/moorage-sif: $(SIF_SOURCES) $(wildcard slurm_plugins/sif/*.h) | system
+	@mkdir -p $(@D)
+	$(CC) $(CPPFLAGS) -O2 -o $@ $(SIF_SOURCES)

@@ -9,6 +9,17 @@ local RECORD = "moorage/%d+:%S*"
 local RESERVATION_PREFIX = "moorage_"
 local UNIT_S = { d = 86400, h = 3600, m = 60, s = 1 }
 local MAX_URGENT_S = 365 * UNIT_S.d
+local PYXIS = "SLURM_SPANK_OPTION_pyxis_container_[in]"
+-- Fails the job unless the plugin on its node takes it off again (sif/script.c).
+local GUARD = [[
+#!/bin/sh
+# moorage: guard
+echo "moorage: --sif needs the plugin, which node $SLURMD_NODENAME has not loaded; \
+the script did not run. Tell the administrators" >&2
+exit 125
+# moorage: end of guard
+]]
+local MAX_PATH_BYTES = 1024
 -- The signals that scancel knows by name and a program can catch.
 local SIGNALS = { HUP = 1, INT = 2, QUIT = 3, USR1 = 10, USR2 = 12, ALRM = 14, TERM = 15,
                   URG = 23, XCPU = 24 }
@@ -224,6 +235,62 @@ local function check_checkpoint_flags(flags, job)
     end
 end
 
+local function uses_pyxis(job)
+    for _, entry in pairs(job.spank_job_env or {}) do
+        if entry:match("^[^=]*"):find(PYXIS) then
+            return true
+        end
+    end
+    return false
+end
+
+local function check_binds(text)
+    for bind in (text .. ","):gmatch("([^,]*),") do
+        local options = bind:match("^[^:]+:[^:]*:(.*)$")
+        if bind == "" or bind:find("^:") or (options and options ~= "ro" and options ~= "rw") then
+            refuse("sif-bind", text, "write SRC, SRC:DEST or SRC:DEST:ro, with commas between")
+        end
+    end
+end
+
+-- Whether the image is there and whole is for the node to say, with the user's rights.
+local function check_image(image, job)
+    if policy and policy.enabled == false then
+        refuse("sif", image, "Moorage is switched off at this site")
+    elseif image == "" then
+        refuse("sif", image, "name an image")
+    elseif image:find("://", 1, true) then
+        refuse("sif", image, "not a file; fetch it first, with `apptainer pull`")
+    elseif uses_pyxis(job) then
+        refuse("sif", image, "give either this or pyxis's --container-image")
+    elseif filled(job.container) then
+        refuse("sif", image, "give either this or --container")
+    end
+    if not filled(job.script) then
+        return
+    end
+    if ("\n" .. job.script):gsub("\n[ \t]*#[^\n]*", ""):find("%f[%w_-]srun%s") then
+        slurm.log_user("%s", "moorage: --sif runs the whole script in the image, which has no "
+            .. "srun; for a job of several steps, put --sif on each srun instead")
+    end
+    if job.script:sub(1, #GUARD) ~= GUARD then
+        job.script = GUARD .. job.script
+    end
+end
+
+-- A hint for staging an urgent job's image, which may also stand on its script's first srun.
+local function image_entry(image, job)
+    image = image or (job.script or ""):match("%s%-%-sif[= ]([%w_./~+-]+)%s")
+    if image and not image:find("^~?/") then
+        image = filled(job.work_dir) and job.work_dir .. "/" .. image
+    end
+    if image and #image <= MAX_PATH_BYTES then
+        return "sif=" .. image:gsub("[^%w_.~-]", function(character)
+            return string.format("%%%02X", character:byte())
+        end)
+    end
+end
+
 -- A hand-over's reservation is made out to a user, and is meant for one job of theirs.
 local function check_reservation(names, job_id)
     local own = job_id and string.format("%s%d", RESERVATION_PREFIX, job_id)
@@ -246,11 +313,20 @@ local function submit(job, partitions)
     local flags, entries = flags_of(job), {}
     if flags.urgent then
         entries[1] = string.format("urgent=%d", check_urgent(flags.urgent, job, partitions))
+        entries[2] = image_entry(flags.sif, job)
     end
     check_checkpoint_flags(flags, job)
     if flags["ckpt-continue"] then
         local count = check_continue(flags["ckpt-continue"], flags, job)
         entries[#entries + 1] = string.format("continue=%d", count)
+    end
+    if flags["sif-bind"] and not flags.sif then
+        refuse("sif-bind", flags["sif-bind"], "name the image that it is for, with --sif")
+    elseif flags["sif-bind"] then
+        check_binds(flags["sif-bind"])
+    end
+    if flags.sif then
+        check_image(flags.sif, job)
     end
     set_record(job, entries[1] and "moorage/1:" .. table.concat(entries, ","))
 end

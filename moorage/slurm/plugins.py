@@ -10,14 +10,20 @@ from pathlib import Path
 from moorage.config import Config
 from moorage.errors import MoorageError
 
+# Runs a task in its image. The plugin looks for it in its own folder.
+LAUNCHER = "moorage-sif"
 _SOURCES = Path(__file__).parent.parent / "slurm_plugins"
 
 
 def compile_library(sources: Sequence[Path], output: Path) -> None:
+    _compile(sources, output, "-shared", "-fPIC")
+
+
+def _compile(sources: Sequence[Path], output: Path, *options: str) -> None:
     compiler = os.environ.get("CC", "cc")
     if not shutil.which(compiler):
         raise MoorageError(f"no C compiler ({compiler}); on Debian: apt-get install gcc libc6-dev")
-    argv = [compiler, "-shared", "-fPIC", "-O1", "-o", str(output), *map(str, sources)]
+    argv = [compiler, *options, "-O1", "-o", str(output), *map(str, sources)]
     done = subprocess.run(argv, capture_output=True, text=True, check=False)
     if "slurm/spank.h" in done.stderr and done.returncode != 0:
         raise MoorageError("Slurm's headers are missing; on Debian: apt-get install libslurm-dev")
@@ -26,16 +32,20 @@ def compile_library(sources: Sequence[Path], output: Path) -> None:
 
 
 def build_spank_plugin(output: Path) -> None:
-    """A plugin serves one release of Slurm, so it is built against the headers at hand."""
+    """Build the plugin, for the release of Slurm whose headers are at hand, and its launcher."""
+    _compile(sorted((_SOURCES / "sif").glob("*.c")), output.with_name(LAUNCHER))
     compile_library(sorted((_SOURCES / "spank").glob("*.c")), output)
 
 
 def plugstack_line(plugin: Path, config: Config) -> str:
     # A `required` plugin that fails to load would stop slurmd and sbatch for everyone.
-    return (
+    line = (
         f"optional {plugin} run_dir={config.node.run_dir} "
         f"planner_host={config.planner.host} planner_port={config.planner.port}"
     )
+    if config.containers.runtime:
+        line += f" runtime={config.containers.runtime}"
+    return f"{line} setuid=yes" if config.containers.setuid else line
 
 
 def write_submit_module(folder: Path, config: Config) -> str:

@@ -48,7 +48,10 @@ static pid_t start_command(char **environment)
 	if (pid == 0) {
 		setpgid(0, 0);
 		handle_signals(SIG_DFL);
-		execle("/bin/sh", "sh", "-c", flags[CKPT_COMMAND], (char *)NULL, environment);
+		if (flags[SIF])
+			shell_in_image(flags[CKPT_COMMAND], environment);
+		else
+			execle("/bin/sh", "sh", "-c", flags[CKPT_COMMAND], (char *)NULL, environment);
 		_exit(127);
 	}
 	return pid;

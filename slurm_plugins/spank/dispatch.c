@@ -1,8 +1,11 @@
 /*
- * Slurm's entry points; they only route. Each returns success whatever happened, because a
- * failure in slurmstepd fails the job or drains the node.
+ * Slurm's entry points; they only route. On a node each returns success whatever happened, because
+ * a failure in slurmstepd may drain it. srun is ended outright, since Slurm would go on after a
+ * failure of an `optional` plugin.
  */
 #include "moorage.h"
+
+#include <stdlib.h>
 
 SPANK_PLUGIN(moorage, 1)
 
@@ -28,6 +31,8 @@ HOOK(init)
 HOOK(init_post_opt)
 {
 	if (submitting()) {
+		if (!allow_image())
+			exit(EXIT_FAILURE);
 		if (checkpoints())
 			append_to_log();
 		if (flags[URGENT])
@@ -37,6 +42,13 @@ HOOK(init_post_opt)
 		if (checkpoints() && locate_step(spank, ARGUMENT("run_dir"), &step))
 			record_step(spank, &step);
 	}
+	return ESPANK_SUCCESS;
+}
+
+HOOK(local_user_init)
+{
+	if (flags[SIF] && !guard_step(spank))
+		exit(EXIT_FAILURE);
 	return ESPANK_SUCCESS;
 }
 
@@ -51,6 +63,8 @@ HOOK(user_init)
 
 HOOK(task_init)
 {
+	if (flags[SIF])
+		launch_in_image(spank, ARGUMENT("run_dir"), ARGUMENT("runtime"), ARGUMENT("setuid"));
 	start_command_runner(spank, &step);
 	return ESPANK_SUCCESS;
 }
@@ -70,6 +84,8 @@ HOOK(task_exit)
 	if (step.recorded ||
 	    (!checkpoints() && locate_step(spank, ARGUMENT("run_dir"), &step) && step.batch))
 		guard_exit(&step);
+	if (flags[SIF])
+		await_container(spank);
 	return ESPANK_SUCCESS;
 }
 

@@ -6,10 +6,34 @@
 #include <string.h>
 
 char *flags[FLAG_COUNT];
+int images_named;
+
+static bool same(const char *one, const char *other)
+{
+	return one && other && !strcmp(one, other);
+}
+
+static int add_bind(const char *bind)
+{
+	const char *earlier = getenv(ALL_BINDS);
+	char *all;
+	int failed;
+
+	if (earlier && same(bind, getenv(FLAG_VARIABLE "sif_bind")))
+		return 0;
+	if (asprintf(&all, "%s%s%s", earlier ? earlier : "", earlier ? "," : "", bind) < 0)
+		return -1;
+	failed = setenv(ALL_BINDS, all, 1);
+	free(all);
+	return failed;
+}
 
 static int remember(int flag, const char *value, int remote)
 {
-	(void)remote;
+	if (!remote && flag == SIF_BIND && value && !same(value, flags[flag]) && add_bind(value))
+		return -1;
+	if (flag == SIF && !same(value, flags[flag]) && !same(value, getenv(FLAG_VARIABLE "sif")))
+		images_named++;
 	free(flags[flag]);
 	flags[flag] = strdup(value ? value : "");
 	return flags[flag] ? 0 : -1;
@@ -31,6 +55,10 @@ static struct spank_option options[FLAG_COUNT] = {
 	 1, CKPT_COMMAND, remember},
 	{"ckpt-continue", "N", "At the time limit, save and requeue, up to N times.",
 	 1, CKPT_CONTINUE, remember},
+	{"sif", "IMAGE", "Run the script (sbatch) or the tasks (srun) in this Apptainer image.",
+	 1, SIF, remember},
+	{"sif-bind", "SRC[:DEST[:ro]],...", "Show these files or folders of the host in the image.",
+	 1, SIF_BIND, remember},
 };
 
 void register_flags(spank_t spank)

@@ -16,11 +16,15 @@
 #pragma GCC visibility push(hidden)
 
 #define FLAG_VARIABLE "SLURM_SPANK__SLURM_SPANK_OPTION_moorage_"
+/* Slurm passes on only a flag's last value. Variables named so survive --export=NONE. */
+#define ALL_BINDS "SLURM_MOORAGE_SIF_BIND"
 
-enum flag { URGENT, CKPT_DIR, CKPT_SIGNAL, CKPT_COMMAND, CKPT_CONTINUE, FLAG_COUNT };
+enum flag { URGENT, CKPT_DIR, CKPT_SIGNAL, CKPT_COMMAND, CKPT_CONTINUE, SIF, SIF_BIND, FLAG_COUNT };
 
 /* NULL where the flag was not given. */
 extern char *flags[FLAG_COUNT];
+/* How many different images were given, beside one that the job passed on. */
+extern int images_named;
 
 /* The step that this slurmstepd runs. */
 struct step {
@@ -43,6 +47,7 @@ void append_to_log(void);
 void nudge_planner(const char *host, const char *port);
 
 /* record.c */
+bool locate_run_dir(const char *run_dir, char base[PATH_MAX]);
 bool locate_step(spank_t spank, const char *run_dir, struct step *step);
 bool path_in_folder(const struct step *step, const char *name, char path[PATH_MAX]);
 void record_step(spank_t spank, struct step *step);
@@ -64,6 +69,13 @@ void guard_exit(const struct step *step);
 /* command.c */
 void claim_command(spank_t spank, const struct step *step);
 void start_command_runner(spank_t spank, const struct step *step);
+
+/* sif.c */
+bool allow_image(void);
+bool guard_step(spank_t spank);
+void launch_in_image(spank_t spank, const char *run_dir, const char *runtime, const char *setuid);
+void shell_in_image(const char *command, char **environment);
+void await_container(spank_t spank);
 
 #pragma GCC visibility pop
 #endif

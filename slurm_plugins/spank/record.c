@@ -43,21 +43,27 @@ static bool count_restarts(spank_t spank, struct step *step)
 	return true;
 }
 
-bool locate_step(spank_t spank, const char *run_dir, struct step *step)
+bool locate_run_dir(const char *run_dir, char base[PATH_MAX])
 {
 	/* From slurmd's own environment, never the job's: root writes under this path. */
 	const char *node = getenv("SLURMD_NODENAME");
 	const char *marker = run_dir ? strstr(run_dir, "%n") : NULL;
+
+	if (!marker)
+		return run_dir && snprintf(base, PATH_MAX, "%s", run_dir) < PATH_MAX;
+	return node && snprintf(base, PATH_MAX, "%.*s%s%s", (int)(marker - run_dir), run_dir, node,
+				marker + 2) < PATH_MAX;
+}
+
+bool locate_step(spank_t spank, const char *run_dir, struct step *step)
+{
 	char base[PATH_MAX];
 
-	if (!run_dir || (marker && !node) || spank_get_item(spank, S_JOB_ID, &step->job) ||
+	if (!locate_run_dir(run_dir, base) || spank_get_item(spank, S_JOB_ID, &step->job) ||
 	    spank_get_item(spank, S_JOB_STEPID, &step->id) || step->id == SLURM_EXTERN_CONT)
 		return false;
 	step->batch = step->id == SLURM_BATCH_SCRIPT;
 	if (!count_restarts(spank, step))
-		return false;
-	if (marker ? !FITS(base, "%.*s%s%s", (int)(marker - run_dir), run_dir, node, marker + 2)
-		   : !FITS(base, "%s", run_dir))
 		return false;
 	return FITS(step->socket, "%s/node.sock", base) &&
 	       FITS(step->folder, "%s/jobs/%u.%u", base, step->job, step->restarts);
