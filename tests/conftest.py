@@ -2,13 +2,15 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
+import tomllib
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from packaging.requirements import Requirement
 
 from moorage.sandbox.cluster import Sandbox
 from moorage.slurm import plugins
@@ -17,9 +19,6 @@ from tests.support import ROOT, require
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-# Jobs of other users need none of these.
-HEAVY = ("torch*", "scipy*", "sympy*", "mypy*", "networkx*", "pip*", "*.pth", "moorage*")
 
 MARKERS = (
     "slurm: starts a real Slurm, so it runs on each release; implied by `start_cluster`",
@@ -55,6 +54,15 @@ def public_folder():
     shutil.rmtree(folder, ignore_errors=True)
 
 
+def _with_dependencies(requirements):
+    """Less scipy, which is large, and which no small cluster's planner loads."""
+    names = set()
+    for each in map(Requirement, requirements):
+        if each.name != "scipy" and (not each.marker or each.marker.evaluate({"extra": ""})):
+            names |= {each.name, *_with_dependencies(metadata.requires(each.name) or ())}
+    return names
+
+
 @pytest.fixture(scope="session")
 def public_python():
     """A Python with Moorage that every user can run, wherever the checkout lies."""
@@ -62,14 +70,13 @@ def public_python():
     folder = _public_folder()
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     packages = next(folder.glob("lib/*/site-packages"))
-    ignore = shutil.ignore_patterns(*HEAVY)
-    source = sysconfig.get_path("purelib")
-    shutil.copytree(
-        source,
-        packages,
-        ignore=lambda parent, names: ignore(parent, names) if parent == source else (),
-        dirs_exist_ok=True,
-    )
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for name in _with_dependencies([*project["dependencies"], "mpi4py"]):
+        for file in metadata.files(name):
+            # Scripts lie outside, and name another Python.
+            if ".." not in file.parts and "tests" not in file.parts and file.locate().exists():
+                (packages / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file.locate(), packages / file)
     shutil.copytree(ROOT / "moorage", packages / "moorage")
     subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
     yield folder / "bin" / "python"
