@@ -23,6 +23,7 @@ INSTALLED_AS = {
     "daemons": "moorage/daemons",
     "policies": "moorage/policies",
     "slurm_plugins": "moorage/slurm_plugins",
+    "containers": "moorage/containers",
 }
 
 
@@ -87,7 +88,16 @@ def test_wheel_is_one_package_with_the_plugins_sources_and_nothing_stray(dist):
         "moorage/sandbox/loopback.c",
         "moorage/py.typed",
     } <= set(names)
-    assert {Path(name).suffix for name in names} == {".py", ".typed", ".c", ".css", ".h", ".lua"}
+    assert {Path(name).suffix for name in names} == {
+        ".py",
+        ".typed",
+        ".c",
+        ".css",
+        ".h",
+        ".lua",
+        ".def",
+        ".sh",
+    }
 
     with tarfile.open(sdist) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}

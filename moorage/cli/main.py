@@ -5,7 +5,19 @@ import sys
 
 import typer
 
-from moorage.cli import ckpt, config, daemon, demo, plan, rehearse, sandbox, simulate, status, trace
+from moorage.cli import (
+    ckpt,
+    config,
+    daemon,
+    demo,
+    image,
+    plan,
+    rehearse,
+    sandbox,
+    simulate,
+    status,
+    trace,
+)
 from moorage.errors import BadInputError, MoorageError
 
 app = typer.Typer(
@@ -26,6 +38,7 @@ app.add_typer(ckpt.app, name="ckpt")
 app.add_typer(sandbox.app, name="sandbox")
 app.add_typer(daemon.app, name="daemon")
 app.add_typer(config.app, name="config")
+app.add_typer(image.app, name="image")
 
 
 def main() -> None:
