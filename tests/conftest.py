@@ -4,7 +4,6 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -102,12 +101,16 @@ def start_cluster(public_folder, spank_plugin):
     """Starts a real Slurm of the test's own. No daemon may have crashed when the test ends."""
     started = []
 
+    def copy_plugin(plugin):
+        for built in spank_plugin.parent.iterdir():
+            shutil.copy(built, plugin.parent)
+
     def start(nodes=2, *, python=None, **options):
         box, work = public_folder / f"box{len(started)}", public_folder / f"work{len(started)}"
         work.mkdir()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "executable", str(python or sys.executable))
-            patch.setattr(plugins, "build_spank_plugin", partial(shutil.copy, spank_plugin))
+            patch.setattr(plugins, "build_spank_plugin", copy_plugin)
             started.append(Cluster(Sandbox.up(box, nodes, **options), work, sys.executable))
         return started[-1]
 
