@@ -7,7 +7,7 @@ SPANK_SOURCES := $(wildcard slurm_plugins/spank/*.c)
 SIF_SOURCES := $(wildcard slurm_plugins/sif/*.c)
 export CC CPPFLAGS PYTHON
 
-.PHONY: setup demo test lint system test-system venv
+.PHONY: deb rpm setup demo test lint system test-system venv
 .DELETE_ON_ERROR:
 
 setup: venv build/moorage.so build/moorage-sif
@@ -29,6 +29,10 @@ lint: test-system venv
 	for source in $(SPANK_SOURCES) $(SIF_SOURCES) $(wildcard moorage/sandbox/*.c); do \
 	    $(CC) $(CPPFLAGS) -Wall -Wextra -Werror -O2 -c -o /dev/null $$source || exit; \
 	done
+
+# Into dist/. docs/packages.md says what a build host needs.
+deb rpm:
+	packaging/build $@
 
 system:
 	@scripts/setup-system

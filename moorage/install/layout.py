@@ -26,3 +26,6 @@ NODE_UNIT = UNIT_DIR / "moorage-node.service"
 
 # Root acts on the record, so it is not in the planner's folder, which is SlurmUser's.
 RECORD = Path("/var/lib/moorage-install/record.json")
+
+# Made from moorage.toml, at each install and reload, whatever they hold.
+MADE = (POLICY_TABLE, PLUGSTACK)

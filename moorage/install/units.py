@@ -1,0 +1,209 @@
+"""The systemd units of the two daemons, on the host's Python or in the runtime image."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from moorage.config import Config
+from moorage.install import layout
+from moorage.install.slurm_conf import SlurmConf
+from moorage.slurm import in_image
+
+_SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+_HOMES = ("/home", "/root", "/run/user")
+# systemd makes these folders, and opens them to the unit.
+_MANAGED = {"/var/lib": "State", "/var/cache": "Cache", "/run": "Runtime"}
+
+_NATIVE = (
+    "NoNewPrivileges=yes",
+    "ProtectSystem=strict",
+    "PrivateDevices=yes",
+    "PrivateIPC=yes",
+    "ProtectClock=yes",
+    "ProtectControlGroups=yes",
+    "ProtectHostname=yes",
+    "ProtectKernelLogs=yes",
+    "ProtectKernelModules=yes",
+    "ProtectKernelTunables=yes",
+    "RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK",
+    "RestrictNamespaces=yes",
+    "RestrictRealtime=yes",
+    "RestrictSUIDSGID=yes",
+    "LockPersonality=yes",
+    "MemoryDenyWriteExecute=yes",
+    "SystemCallArchitectures=native",
+    "SystemCallErrorNumber=EPERM",
+    "SystemCallFilter=@system-service",
+)
+_IN_IMAGE = (
+    "# The runtime needs mounts, namespaces and devices. It confines the daemon itself.",
+    "NotifyAccess=all",
+    "RestrictRealtime=yes",
+    "LockPersonality=yes",
+    "SystemCallArchitectures=native",
+    "SystemCallErrorNumber=EPERM",
+    "SystemCallFilter=~@clock @cpu-emulation @module @obsolete @raw-io @reboot @swap",
+)
+# To start and end flushers, to keep users' folders and images, and to see tasks' exits in /proc.
+_NODE_CAPABILITIES = (
+    "CAP_SETUID CAP_SETGID CAP_KILL CAP_CHOWN CAP_FOWNER CAP_DAC_OVERRIDE CAP_SYS_PTRACE"
+)
+
+
+@dataclass(frozen=True)
+class Units:
+    site: Config
+    slurm: SlurmConf
+    image: Path | None
+    # What a reload touches, besides Moorage's own folders.
+    script_folders: tuple[Path, ...] = ()
+
+    def planner(self) -> str:
+        lines = [
+            *self._commands("planner"),
+            *self._folders("planner", "0700"),
+            f"User={self.site.cluster.slurm_user}",
+            "KillMode=mixed",
+        ]
+        if self.image:
+            lines += _IN_IMAGE
+        else:
+            path = _search_path()
+            needed = (sys.prefix, sys.base_prefix, __file__, str(self.slurm.path), *path)
+            in_home = any(Path(name).is_relative_to(home) for name in needed for home in _HOMES)
+            lines += [
+                f"Environment={_quoted('PATH=' + ':'.join(path))}",
+                *_NATIVE,
+                "SystemCallFilter=~@privileged",
+                "CapabilityBoundingSet=",
+                f"ProtectHome={'read-only' if in_home else 'yes'}",
+                "ProtectProc=invisible",
+                "PrivateTmp=yes",
+                "UMask=0077",
+            ]
+            if self.slurm.exists and not self.slurm.is_served:
+                lines.append(f"Environment={_quoted(f'SLURM_CONF={self.slurm.path}')}")
+        return _unit("planner", "munge.service slurmctld.service", lines)
+
+    def node(self) -> str:
+        lines = [
+            *self._commands("node"),
+            *self._folders("node", "0755"),
+            "# Flushers are its children. They outlive it, and one's death is not the unit's.",
+            "KillMode=process",
+            "OOMPolicy=continue",
+            "TasksMax=infinity",
+        ]
+        if self.site.cluster.slurmd_user not in ("root", "0"):
+            lines.append(f"User={self.site.cluster.slurmd_user}")
+        if self.image:
+            lines += _IN_IMAGE
+        else:
+            lines += [
+                *_NATIVE,
+                f"CapabilityBoundingSet={_NODE_CAPABILITIES}",
+                "SocketBindDeny=any",
+                "# Users' images may lie in their homes or in /tmp. Flushers write through",
+                "# descriptors from the job, to which this unit's read-only view does not apply.",
+                "ProtectHome=read-only",
+            ]
+        return _unit("node daemon", "munge.service", lines)
+
+    def _commands(self, daemon: str) -> list[str]:
+        refresh = self._moorage(
+            "install",
+            "--refresh",
+            folders=(layout.CONFIG_DIR, layout.RECORD.parent, *self.script_folders),
+        )
+        return [
+            f"ExecStartPre=-+{refresh}",
+            f"ExecStart={self._moorage('daemon', daemon)}",
+            f"ExecReload={self._moorage('config', 'check')}",
+            f"ExecReload=+{refresh}",
+            "ExecReload=/bin/sh -c 'kill -HUP \"$$MAINPID\"'",
+        ]
+
+    def _moorage(self, *arguments: str, folders: Iterable[Path] = ()) -> str:
+        if self.image is None:
+            return _command([sys.executable, "-I", "-m", "moorage", *arguments])
+        argv = in_image.command(
+            self.site,
+            in_image.find_runtime(self.site),
+            self.image,
+            arguments,
+            config_path=layout.CONFIG,
+            slurm_conf=self.slurm.path if self.slurm.exists and not self.slurm.is_served else None,
+            folders=folders,
+        )
+        return _command(argv)
+
+    def _folders(self, daemon: str, mode: str) -> list[str]:
+        cluster = self.site.cluster
+        owner = cluster.slurm_user if daemon == "planner" else cluster.slurmd_user
+        lines = []
+        for folder in in_image.own_folders(self.site, ["daemon", daemon]):
+            kind = _MANAGED.get(str(folder.parent))
+            if kind and re.fullmatch(r"moorage[\w.-]*", folder.name):
+                lines += [f"{kind}Directory={folder.name}", f"{kind}DirectoryMode={mode}"]
+                # Running jobs and flushers use it while the daemon restarts.
+                lines += ["RuntimeDirectoryPreserve=yes"] * (kind == "Runtime")
+            else:
+                # A folder that is there may be shared with others, so it keeps its owner.
+                make = f'test -d "$1" || install -d -m {mode} -o "$2" "$1"'
+                lines.append(
+                    f"ExecStartPre=+{_command(['/bin/sh', '-c', make, 'sh', str(folder), owner])}"
+                )
+                lines += [f"ReadWritePaths={_quoted(f'-{folder}')}"] * (self.image is None)
+                lines.append(f"RequiresMountsFor={_quoted(str(folder))}")
+        return lines
+
+
+def _unit(name: str, after: str, service: Sequence[str]) -> str:
+    mounts = [line for line in service if line.startswith("RequiresMountsFor=")]
+    lines = [
+        "# Written by `moorage install`. Change it with `systemctl edit`, so that upgrades apply.",
+        "[Unit]",
+        f"Description=Moorage {name}",
+        "Documentation=man:moorage(1)",
+        "Wants=network-online.target",
+        f"After=network-online.target remote-fs.target nss-user-lookup.target {after}",
+        "StartLimitIntervalSec=0",
+        *mounts,
+        "",
+        "[Service]",
+        "Type=notify",
+        f"SyslogIdentifier=moorage-{name.split()[0]}",
+        "Restart=on-failure",
+        "RestartSec=3",
+        "# A bad moorage.toml does not mend itself.",
+        "RestartPreventExitStatus=2",
+        "# Audit lines must not be dropped.",
+        "LogRateLimitIntervalSec=0",
+        *(line for line in service if line not in mounts),
+        "",
+        "[Install]",
+        "WantedBy=multi-user.target",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _search_path() -> list[str]:
+    """With the folder of Slurm's commands, wherever the site keeps them."""
+    found = shutil.which("scontrol")
+    folder = os.path.dirname(os.path.abspath(found)) if found else _SYSTEM_PATH[0]
+    return list(_SYSTEM_PATH) if folder in _SYSTEM_PATH else [folder, *_SYSTEM_PATH]
+
+
+def _command(argv: Sequence[str]) -> str:
+    return " ".join(_quoted(word).replace("$", "$$") for word in argv)
+
+
+def _quoted(word: str) -> str:
+    word = word.replace("%", "%%")
+    if re.fullmatch(r"[\w%+,./:=@-]+", word):
+        return word
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
