@@ -11,6 +11,7 @@ from moorage.cli import (
     daemon,
     demo,
     image,
+    install,
     plan,
     rehearse,
     sandbox,
@@ -34,6 +35,8 @@ app.command()(rehearse.rehearse)
 app.command()(plan.plan)
 app.command()(trace.trace)
 app.command()(simulate.simulate)
+app.command()(install.install)
+app.command()(install.uninstall)
 app.add_typer(ckpt.app, name="ckpt")
 app.add_typer(sandbox.app, name="sandbox")
 app.add_typer(daemon.app, name="daemon")
