@@ -17,6 +17,7 @@ demo: setup
 
 # More workers than a small machine has cores: most Slurm tests wait rather than compute.
 test: test-system setup
+	@scripts/setup-apptainer tests
 	$(BIN)/pytest -n 4 $(ARGS)
 
 # The C is compiled with -O2, since some warnings need the optimiser.
