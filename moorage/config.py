@@ -47,6 +47,7 @@ class Planner(_Section, frozen=True):
     state_dir: str = "/var/lib/moorage"
     # Each look is two requests to slurmctld.
     poll: Time = Time(15)
+    slurm_backend: Literal["auto", "commands", "pyslurm"] = "auto"
     metrics_host: str = "localhost"
     metrics_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
 
@@ -198,12 +199,15 @@ def from_table(table: dict[str, object], source: str) -> Config:
     except msgspec.ValidationError as error:
         fault, _, key = str(error).partition(" - at `$.")
         fault = re.sub(r"^Object (contains|missing)( required)?", r"\1", fault)
-        fault = fault.replace("field", "key").replace("Invalid enum value", _NOT_A_MODE)
+        fault = fault.replace("field", "key")
+        choices = _NOT_A_BACKEND if "slurm_backend" in key else _NOT_A_MODE
+        fault = fault.replace("Invalid enum value", choices)
         where = f"{source}: {key.rstrip('`')}" if key else source
         raise BadInputError(f"{where}: {printable(fault)}") from None
 
 
 _NOT_A_MODE = "must be off, observe or enforce, not"
+_NOT_A_BACKEND = "must be auto, commands or pyslurm, not"
 
 
 def _read_unit(kind: type, value: object) -> Time | Size:

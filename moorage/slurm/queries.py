@@ -43,7 +43,7 @@ class Queries:
     def job(self, job_id: str) -> Job | None:
         """One job, also if it ended in the last few minutes."""
         try:
-            jobs = self._jobs("--states=all", f"--jobs={job_id}")
+            jobs = self._jobs(job_id)
         except SlurmError as error:
             if "Invalid job id" in str(error):
                 return None
@@ -51,9 +51,9 @@ class Queries:
         by_raw_id = {str(raw_id): job for job in jobs.values() for raw_id in job.parts}
         return jobs.get(job_id) or by_raw_id.get(job_id)
 
-    def _jobs(self, *selection: str) -> dict[str, Job]:
+    def _jobs(self, only: str | None = None) -> dict[str, Job]:
         jobs: dict[str, Job] = {}
-        rows = self._commands.table(["squeue", *selection], records.JOB_FIELDS)
+        rows = self._commands.job_rows(only)
         # By raw id, so that a heterogeneous job's leader comes before its other parts.
         for row in sorted(rows, key=lambda row: int(row["JobID"])):
             job = records.read_job(row)
@@ -111,7 +111,9 @@ class Queries:
         )
 
     def _partition_rules(self) -> dict[str, dict[str, str]]:
-        return {r["PartitionName"]: r for r in self._show("partition") if "PartitionName" in r}
+        return {
+            r["PartitionName"]: r for r in self._commands.show("partition") if "PartitionName" in r
+        }
 
     def machine(self, jobs: Collection[Job] = ()) -> Machine:
         """With what each of `jobs` holds of the nodes that it shares."""
@@ -121,7 +123,9 @@ class Queries:
             rows[row["Partition"]].append(row)
         details: dict[str, dict[str, str]] = {}
         if self.settings.counts_memory or any(r["OverSubscribe"] != "EXCLUSIVE" for r in table):
-            details = {row["NodeName"]: row for row in self._show("node") if "NodeName" in row}
+            details = {
+                row["NodeName"]: row for row in self._commands.show("node") if "NodeName" in row
+            }
         switches = self._switches()
         by_name = {row["NodeList"]: row for row in table if row["NodeList"]}
         nodes = {
@@ -166,7 +170,7 @@ class Queries:
         """Each node's leaf switch, or its block."""
         return {
             node: row.get("SwitchName") or row.get("BlockName", "")
-            for row in (self._show("topology") if self.settings.has_topology else ())
+            for row in (self._commands.show("topology") if self.settings.has_topology else ())
             if row.get("Level", "0") == "0"
             for node in values.node_names(row.get("Nodes", ""))
         }
@@ -179,12 +183,11 @@ class Queries:
                 starts_at=values.instant(row["StartTime"]) or 0,
                 ends_at=values.instant(row["EndTime"]) or math.inf,
             )
-            for row in self._show("reservation")
-            if "ReservationName" in row
+            for row in self._commands.reservation_rows()
         )
 
     def free_licenses(self) -> dict[str, int]:
-        return {r["LicenseName"]: int(r["Free"]) for r in self._show("licenses") if "Free" in r}
+        return self._commands.free_licenses()
 
     @cached_property
     def settings(self) -> Settings:
@@ -202,7 +205,3 @@ class Queries:
             has_topology=config.get("TopologyPlugin", "").endswith(("tree", "block")),
             default_memory_mb=records.default_memory_mb(config) or (0, 0),
         )
-
-    def _show(self, entity: str) -> list[dict[str, str]]:
-        text = self._commands.run("scontrol", "--all", "--oneliner", "show", entity)
-        return [values.pairs(line) for line in text.splitlines()]

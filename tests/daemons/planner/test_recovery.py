@@ -27,6 +27,8 @@ def intercept(cluster, pattern, commands):
     script.parent.mkdir()
     script.write_text(f'#!/bin/sh\ncase "$*" in {pattern}) {commands};; esac\nexec {SCONTROL} "$@"')
     script.chmod(0o755)
+    site = cluster.sandbox.config_path
+    site.write_text(site.read_text().replace("[planner]", '[planner]\nslurm_backend = "commands"'))
     cluster.restart("planner", {"PATH": f"{script.parent}:{cluster.env['PATH']}"})
 
 
