@@ -68,7 +68,8 @@ def write_submit_module(folder: Path, config: Config) -> str:
 
 def _replace(path: Path, text: str) -> None:
     """slurmctld may read the file at any moment, as SlurmUser."""
-    draft = path.with_suffix(".new")
+    # No include pattern matches a leading dot, and two writers do not share a draft.
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.write_text(text)
     draft.chmod(0o644)
     draft.replace(path)

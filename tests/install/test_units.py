@@ -1,0 +1,66 @@
+"""The units, as systemd reads them. docs/units.md says what ran under a live one."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.install.hosts import ALL, CONFIG, NODE_UNIT, PLANNER_UNIT, todo
+from tests.support import require
+
+ODD = """
+[planner]
+state_dir = "/srv/my state"
+[node]
+run_dir = "/run/moorage/%n"
+[containers]
+cache_dir = "/scratch/images/%n"
+runtime = "/usr/bin/env"
+"""
+IMAGE = '/srv/100% "new"/$run time.sif'
+
+
+def analyze(*arguments):
+    require(shutil.which("systemd-analyze"), "systemd-analyze")
+    argv = ["systemd-analyze", "--no-pager", *map(str, arguments)]
+    done = subprocess.run(argv, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("config", "image"), [(None, None), (ODD, None), (ODD, IMAGE)])
+def test_systemd_finds_no_fault(make_host, config, image):
+    host = make_host({CONFIG: config})
+    host.install(*ALL, image=image)
+    said = analyze("verify", "--man=no", host.root / PLANNER_UNIT, host.root / NODE_UNIT)
+    assert "moorage" not in said
+
+
+@pytest.mark.parametrize(("unit", "most"), [(PLANNER_UNIT, 2.0), (NODE_UNIT, 4.0)])
+def test_systemd_rates_the_exposure_low(host, unit, most):
+    host.install(*ALL)
+    said = analyze("security", "--offline=yes", host.root / unit)
+    assert float(re.search(r"exposure level for \S+ ([\d.]+)", said)[1]) <= most
+
+
+def test_folders_of_the_sites_choice_are_made_and_opened(make_host):
+    host = make_host({CONFIG: ODD})
+    host.install(*ALL)
+    planner, node = host.read(PLANNER_UNIT), host.read(NODE_UNIT)
+    assert 'ReadWritePaths="-/srv/my state"\n' in planner and "StateDirectory" not in planner
+    assert 'sh "/srv/my state" slurm\n' in planner
+    assert "ReadWritePaths=-/scratch/images\n" in node
+    assert "RuntimeDirectory=moorage\n" in node and "RuntimeDirectoryPreserve=yes\n" in node
+
+
+def test_an_image_is_remembered_and_needs_no_python_on_the_host(make_host):
+    host = make_host({CONFIG: ODD})
+    assert IMAGE in todo(host.install(*ALL, image=IMAGE))
+    assert host.install().steps == []
+    for unit in (PLANNER_UNIT, NODE_UNIT):
+        assert '"/srv/100%% \\"new\\"/$$run time.sif"' in host.read(unit)
+        assert sys.executable not in host.read(unit)
+    host.install(image=None)
+    assert f"ExecStart={sys.executable} -I -m moorage daemon node\n" in host.read(NODE_UNIT)
