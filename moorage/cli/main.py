@@ -12,6 +12,7 @@ from moorage.cli import (
     demo,
     image,
     install,
+    manual,
     plan,
     rehearse,
     sandbox,
@@ -37,6 +38,7 @@ app.command()(trace.trace)
 app.command()(simulate.simulate)
 app.command()(install.install)
 app.command()(install.uninstall)
+app.command()(manual.completion)
 app.add_typer(ckpt.app, name="ckpt")
 app.add_typer(sandbox.app, name="sandbox")
 app.add_typer(daemon.app, name="daemon")
