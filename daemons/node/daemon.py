@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from moorage.config import Config, uid_of
+from moorage.daemons import audit
 from moorage.daemons.node.flushers import Flushers
 from moorage.daemons.node.jobs import Jobs
 from moorage.daemons.node.server import Server
 from moorage.daemons.node.uplink import Uplink
-from moorage.daemons.service import start_service
+from moorage.daemons.service import Hangups, announce_start, start_service
+from moorage.daemons.site import NODE_RESTART_KEYS, Site
 
 log = logging.getLogger(__name__)
 
@@ -21,25 +24,38 @@ _CALM_POLL_S = 2
 _CALL_BACK_S = 1
 
 
-def run(config: Config, node: str) -> None:
-    run_dir = Path(config.node.run_dir.replace("%n", node))
+def run(load: Callable[[], Config], node: str) -> None:
+    hangups = Hangups()
+    audit.trail.sign("node", node)
+    site = Site(load, NODE_RESTART_KEYS)
+    run_dir = Path(site.config.node.run_dir.replace("%n", node))
     start_service(node, run_dir, 0o755)
     jobs_dir = run_dir / "jobs"
     jobs_dir.mkdir(exist_ok=True)
     # Users may enter their job's folder, and cannot list the others.
     jobs_dir.chmod(0o711)
     (run_dir / "flushers").mkdir(mode=0o700, exist_ok=True)
-    asyncio.run(_serve(config, node, run_dir))
+    asyncio.run(_serve(site, hangups, node, run_dir))
 
 
-async def _serve(config: Config, node: str, run_dir: Path) -> None:
-    flushers = Flushers(config, run_dir / "flushers")
-    jobs = Jobs(run_dir / "jobs", uid_of(config.cluster.slurmd_user), flushers)
-    uplink = Uplink(config, node, jobs)
+async def _serve(site: Site, hangups: Hangups, node: str, run_dir: Path) -> None:
+    flushers = Flushers(site, run_dir / "flushers")
+    jobs = Jobs(run_dir / "jobs", uid_of(site.config.cluster.slurmd_user), flushers)
+    uplink = Uplink(site, node, jobs, flushers, run_dir / "off")
     jobs.refresh()
+
+    def reload() -> None:
+        if hangups.take():
+            site.reload()
+            uplink.changed()
+
+    asyncio.get_running_loop().add_reader(hangups, reload)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(Server(jobs, flushers, uplink).serve(run_dir / "node.sock"))
+        # Lets it bind its socket first.
+        await asyncio.sleep(0)
         log.info("serving %s", run_dir)
+        announce_start(site.config)
         await asyncio.sleep(_CALL_BACK_S if jobs.running else 0)
         tasks.create_task(uplink.run())
         while True:
@@ -47,4 +63,5 @@ async def _serve(config: Config, node: str, run_dir: Path) -> None:
             await uplink.next_orders(_MARKED_POLL_S if jobs.marked else calm_s)
             jobs.refresh()
             flushers.tend(jobs.running, jobs.held)
+            audit.trail.tend()
             uplink.changed()

@@ -1,6 +1,7 @@
 """Starts each job's flusher, as the job's user and outside the job, within the site's bounds."""
 
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -13,9 +14,10 @@ from pathlib import Path
 
 import msgspec
 
-from moorage.config import Config
+from moorage.daemons import audit
 from moorage.daemons.node import processes
 from moorage.daemons.node.folder import Attempt
+from moorage.daemons.site import SWITCHED_OFF, Site
 from moorage.errors import MoorageError
 from moorage.protocol import packets
 from moorage.protocol.cluster import OUTLIVE_JOB_S, Flush
@@ -36,6 +38,8 @@ class _Record(msgspec.Struct):
     started: int | None
     # Whether its job was evicted, so that its pool counts against the memory set aside.
     behind: bool = False
+    # As `node.pool` was when it started.
+    pool_bytes: int = 0
 
 
 @dataclass(eq=False)
@@ -64,8 +68,8 @@ class _Flusher:
 
 
 class Flushers:
-    def __init__(self, config: Config, folder: Path) -> None:
-        self._bounds, self._site, self._folder = config.node, config.flush_behind, folder
+    def __init__(self, site: Site, folder: Path) -> None:
+        self._site, self._folder = site, folder
         self._flushers: list[_Flusher] = []
         self._outcomes: dict[Attempt, tuple[Flush, float]] = {}
         for path in folder.iterdir():
@@ -74,12 +78,16 @@ class Flushers:
             except (OSError, msgspec.MsgspecError):
                 path.unlink(missing_ok=True)
             else:
+                record.pool_bytes = record.pool_bytes or int(site.config.node.pool)
                 self._flushers.append(_Flusher(record))
         self._reap()
 
     @property
     def any_behind(self) -> bool:
         return any(flusher.record.behind for flusher in self._flushers)
+
+    def pools(self, behind: bool) -> tuple[int, ...]:
+        return tuple(f.record.pool_bytes for f in self._flushers if f.record.behind == behind)
 
     def connect(self, attempt: Attempt, peer: packets.Peer) -> socket.socket:
         """A socket to the job's flusher, for a process of the job."""
@@ -101,10 +109,13 @@ class Flushers:
 
         The room goes to the oldest flushers, so that it is never promised to two victims at once.
         """
-        if self._site.mode == "off":
+        site = self._site.config.flush_behind
+        if site.mode == "off":
             return False
-        room = self._site.memory // self._bounds.pool - sum(f.record.behind for f in self._flushers)
-        promised = [flusher for flusher in self._flushers if flusher.is_serving][: max(0, room)]
+        room = site.memory - sum(self.pools(behind=True))
+        serving = [flusher for flusher in self._flushers if flusher.is_serving]
+        sums = itertools.accumulate(flusher.record.pool_bytes for flusher in serving)
+        promised = [flusher for flusher, taken in zip(serving, sums, strict=True) if taken <= room]
         own = self._of(attempt)
         return bool(own) and all(flusher in promised for flusher in own)
 
@@ -128,20 +139,25 @@ class Flushers:
                 flusher.orphaned_at = now
                 flusher.hang_up()
             elif flusher.orphaned_at is not None and now - flusher.orphaned_at > OUTLIVE_JOB_S:
-                log.warning("job %d: ending a flusher that is still running", record.attempt[0])
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(record.pid, signal.SIGKILL)
+                    why = "it has outlived its job"
+                    _audit("kill-flusher", why, record, after_s=now - flusher.orphaned_at)
 
     def _of(self, attempt: Attempt) -> list[_Flusher]:
         return [flusher for flusher in self._flushers if flusher.record.attempt == attempt]
 
     def _put_behind(self, flusher: _Flusher) -> None:
         assert flusher.control is not None
-        with contextlib.suppress(OSError):
-            packets.send(flusher.control, FlushBehind(int(self._site.rate)))
+        rate, error = int(self._site.config.flush_behind.rate), None
+        try:
+            packets.send(flusher.control, FlushBehind(rate))
+        except OSError as failure:
+            error = failure.strerror
         flusher.record.behind = True
         self._write(flusher.record)
-        log.info("job %d: flushing behind the hand-over", flusher.record.attempt[0])
+        why = "it flushes behind the hand-over"
+        _audit("pace-flusher", why, flusher.record, error, bytes_per_s=rate)
 
     def _reap(self) -> None:
         now = time.monotonic()
@@ -152,6 +168,9 @@ class Flushers:
                 self._flushers.remove(flusher)
                 self._outcomes[flusher.record.attempt] = outcome, now
                 (self._folder / str(flusher.record.pid)).unlink(missing_ok=True)
+                status = flusher.process.returncode if flusher.process else None
+                error = "it was killed, or a last save failed" if status else None
+                _audit("reap-flusher", "it has ended", flusher.record, error, status=status)
 
     def _write(self, record: _Record) -> None:
         path = self._folder / str(record.pid)
@@ -161,12 +180,35 @@ class Flushers:
             log.error("cannot write %s: %s", path, error.strerror)
 
     def _start(self, attempt: Attempt, peer: packets.Peer) -> _Flusher:
+        record = _Record(attempt, peer.uid, 0, None, pool_bytes=int(self._site.config.node.pool))
+        why = "its job asked for one"
+        try:
+            self._check_bounds(record)
+            process, control = self._spawn(peer, record.pool_bytes)
+        except (MoorageError, OSError) as error:
+            refused = isinstance(error, MoorageError)
+            _audit("start-flusher", why, record, str(error), refused=refused)
+            raise
+        record.pid, record.started = process.pid, processes.started(process.pid)
+        _audit("start-flusher", why, record)
+        self._write(record)
+        self._flushers.append(_Flusher(record, process, control))
+        return self._flushers[-1]
+
+    def _check_bounds(self, fresh: _Record) -> None:
+        config = self._site.config
+        if not config.cluster.enabled:
+            raise MoorageError(SWITCHED_OFF)
         # Victims' pools have memory of their own, so an urgent job never goes without.
-        uids = [flusher.record.uid for flusher in self._flushers if not flusher.record.behind]
-        if (1 + uids.count(peer.uid)) * self._bounds.pool > self._bounds.pool_per_user:
+        records = [fresh, *(f.record for f in self._flushers if not f.record.behind)]
+        if sum(r.pool_bytes for r in records if r.uid == fresh.uid) > config.node.pool_per_user:
             raise MoorageError("your jobs on this node already use the site's pool_per_user")
-        if (1 + len(uids)) * self._bounds.pool > self._bounds.pool_per_node:
+        if sum(r.pool_bytes for r in records) > config.node.pool_per_node:
             raise MoorageError("the jobs on this node already use the site's pool_per_node")
+
+    def _spawn(
+        self, peer: packets.Peer, pool_bytes: int
+    ) -> tuple[subprocess.Popen[bytes], socket.socket]:
         credentials = processes.credentials_of(peer.pid)
         if credentials.uid != peer.uid:
             raise MoorageError("the process that asked has gone")
@@ -175,7 +217,7 @@ class Flushers:
         with inherited:
             try:
                 process = subprocess.Popen(
-                    flusher_command(sys.executable, inherited.fileno(), self._bounds.pool),
+                    flusher_command(sys.executable, inherited.fileno(), pool_bytes),
                     pass_fds=[inherited.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
@@ -192,8 +234,28 @@ class Flushers:
             except OSError:
                 control.close()
                 raise
-        log.info("job %d: started flusher %d as uid %d", attempt[0], process.pid, peer.uid)
-        record = _Record(attempt, peer.uid, process.pid, processes.started(process.pid))
-        self._write(record)
-        self._flushers.append(_Flusher(record, process, control))
-        return self._flushers[-1]
+        return process, control
+
+
+def _audit(
+    action: audit.NodeAction,
+    why: str,
+    record: _Record,
+    error: str | None = None,
+    refused: bool = False,
+    **facts: audit.Fact,
+) -> None:
+    # A job can ask for a flusher, and kill it, as often as it likes.
+    audit.record(
+        action,
+        why,
+        outcome="refused" if refused else "failed" if error else "done",
+        fold=True,
+        job=str(record.attempt[0]),
+        restarts=record.attempt[1],
+        uid=record.uid,
+        pid=record.pid or None,
+        pool_bytes=record.pool_bytes,
+        error=error,
+        **facts,
+    )

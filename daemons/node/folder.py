@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from moorage.daemons import audit
 from moorage.daemons.node import processes
 from moorage.units import printable
 
@@ -71,6 +72,7 @@ def attempts_in(jobs_dir: Path) -> Iterator[Attempt]:
 class JobFolder:
     def __init__(self, jobs_dir: Path, attempt: Attempt) -> None:
         self.path = jobs_dir / "{}.{}".format(*attempt)
+        self._attempt = attempt
 
     def steps(self) -> dict[int, Step]:
         """The steps whose slurmstepd is alive."""
@@ -126,6 +128,15 @@ class JobFolder:
             draft.replace(self.path / name)
         except OSError as error:
             log.error("cannot write %s: %s", self.path / name, error.strerror)
+            audit.record(
+                "mark",
+                "the planner's order",
+                outcome="failed",
+                fold=True,
+                job=str(self._attempt[0]),
+                restarts=self._attempt[1],
+                error=f"cannot write {name}: {error.strerror}",
+            )
 
 
 def _read_step(path: Path) -> Step | None:

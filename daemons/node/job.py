@@ -1,17 +1,15 @@
 """One attempt of one job on this node: who in it can be asked to save, and how it answers."""
 
-import logging
 import signal
 from dataclasses import dataclass, field
 
+from moorage.daemons import audit
 from moorage.daemons.node.client import Client
 from moorage.daemons.node.folder import BATCH_STEP, Attempt, JobFolder, Step
 from moorage.daemons.node.processes import UNKNOWN_STATUS
 from moorage.daemons.node.rehearsal import Rehearsal
 from moorage.protocol.cluster import Answer, Ask, Flush, JobReport, Mark
 from moorage.protocol.job import Notice, Progress, Withdrawn
-
-log = logging.getLogger(__name__)
 
 # A program that says "saved" and exits within this time did so because of the notice.
 _EXIT_AFTER_SAVING_S = 30
@@ -71,6 +69,7 @@ class LocalJob:
         if self._asking and now > self._asking.mark.expires_at:
             # The library and the guard see the lease end by themselves.
             self.folder.remove("notice.json")
+            self._audit("unmark", "its lease ran out", self._asking.mark)
             self._asking = None
         if self._asking:
             self._arm_guard(self._asking, now)
@@ -100,8 +99,8 @@ class LocalJob:
     def mark(self, mark: Mark, now: float) -> None:
         """`mark` is on this node's clock."""
         if self._asking is None or self._asking.mark.notice != mark.notice:
-            log.info("job %s: marked for %s; asked by %s", mark.job, mark.reason, mark.ask)
             self.steps = self.folder.steps()
+            self._audit("mark", "the planner's order", mark, within_s=mark.deadline - now)
             self._asking = _Asking(mark, now, self._steps_asked(mark))
             if mark.ask:
                 self.folder.write_notice(mark.reason, mark.deadline)
@@ -121,6 +120,7 @@ class LocalJob:
             self._rehearsal = None
         if mark and not self._rehearsal and not self._asking:
             self._rehearsal = Rehearsal(mark, now)
+            self._audit("rehearse", "the planner's order", mark, within_s=mark.deadline - now)
             for client in self._clients:
                 self._rehearsal.ask(client)
 
@@ -130,6 +130,7 @@ class LocalJob:
             return
         self.folder.remove("notice.json")
         mark = asking.mark
+        self._audit("unmark", "it has left" if mark.evicted else "the planner withdrew it", mark)
         if mark.evicted:
             self.folder.write_mark(set(), 0, 0, f"{mark.fallback} {mark.job}", mark.farewell)
             return
@@ -174,6 +175,20 @@ class LocalJob:
             may_flush_behind=may_flush_behind and ours,
             flush=flush if behind else None,
             timing=self._rehearsal.timing() if self._rehearsal else None,
+        )
+
+    def _audit(
+        self, action: audit.NodeAction, why: str, mark: Mark, within_s: float | None = None
+    ) -> None:
+        audit.record(
+            action,
+            why,
+            job=mark.job,
+            restarts=mark.restarts,
+            uid=next((step.uid for step in self.steps.values()), None),
+            reason=mark.reason,
+            asked_by=mark.ask,
+            within_s=within_s,
         )
 
     def _how_to_ask(self) -> tuple[Ask | None, str]:

@@ -5,11 +5,14 @@ import contextlib
 import logging
 import random
 import time
+from pathlib import Path
 
 import msgspec
 
-from moorage.config import Config
+from moorage.daemons import audit
+from moorage.daemons.node.flushers import Flushers
 from moorage.daemons.node.jobs import Jobs
+from moorage.daemons.site import Site
 from moorage.protocol import cluster
 from moorage.protocol.link import LINK_ERRORS, Link
 
@@ -23,8 +26,11 @@ _CALM_GAP_S = 0.5
 
 
 class Uplink:
-    def __init__(self, config: Config, node: str, jobs: Jobs) -> None:
-        self._config, self._node, self._jobs = config, node, jobs
+    def __init__(self, site: Site, node: str, jobs: Jobs, flushers: Flushers, off: Path) -> None:
+        """`off` exists while the planner's last word was "off", so that a restart keeps to it."""
+        self._site, self._node, self._jobs, self._flushers = site, node, jobs, flushers
+        self._off, self._started_at = off, time.time()
+        site.follow_planner(not off.exists())
         self._changed = asyncio.Event()
         self._ordered = asyncio.Event()
         self._obeyed = 0
@@ -42,7 +48,7 @@ class Uplink:
         delay_s, last_fault = 0.1, None
         while True:
             try:
-                with contextlib.closing(await cluster.dial(self._config, self._node)) as link:
+                with contextlib.closing(await cluster.dial(self._site.config, self._node)) as link:
                     log.info("connected to the planner")
                     delay_s, last_fault, self._obeyed = 0.1, None, 0
                     async with asyncio.TaskGroup() as tasks:
@@ -60,7 +66,7 @@ class Uplink:
         sent = None
         while True:
             self._changed.clear()
-            state = (self._obeyed, self._jobs.reports())
+            state = (self._obeyed, self._jobs.reports(), self._vitals())
             if state != sent:
                 await link.send(cluster.Report(time.time(), *state))
                 sent = state
@@ -74,10 +80,33 @@ class Uplink:
         while True:
             orders = await link.receive(cluster.ORDERS)
             shift_s = time.time() - orders.sent_at
+            self._follow_switch(orders.enabled)
             self._jobs.obey([_shifted(mark, shift_s) for mark in orders.marks])
             self._obeyed = orders.serial
             self._ordered.set()
             self.changed()
+
+    def _follow_switch(self, enabled: bool) -> None:
+        self._site.follow_planner(enabled)
+        try:
+            if enabled:
+                self._off.unlink(missing_ok=True)
+            else:
+                self._off.touch(0o600)
+        except OSError as error:
+            log.error("cannot write %s: %s", self._off, error.strerror)
+
+    def _vitals(self) -> cluster.Vitals:
+        return cluster.Vitals(
+            started_at=self._started_at,
+            enabled=self._site.written.cluster.enabled,
+            config_fault=self._site.fault or "",
+            needs_restart=self._site.needs_restart,
+            audit_fault=audit.trail.fault or "",
+            pools=self._flushers.pools(behind=False),
+            pools_behind=self._flushers.pools(behind=True),
+            actions=tuple((*kind, count) for kind, count in audit.trail.counts().items()),
+        )
 
 
 def _shifted(mark: cluster.Mark, shift_s: float) -> cluster.Mark:

@@ -5,7 +5,8 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from moorage.daemons.planner import explain
+from moorage.daemons.planner import decisions, explain
+from moorage.daemons.planner.changes import Changes
 from moorage.daemons.planner.handovers import MAX_FAILED_HANDOVERS, Handovers
 from moorage.daemons.planner.setbacks import clear_ahead_of_waiters
 from moorage.daemons.planner.state import Journal
@@ -13,7 +14,6 @@ from moorage.daemons.planner.survey import Survey
 from moorage.policies.clearing import Shortfall
 from moorage.policies.cluster import Job
 from moorage.policies.usability import why_blocked, why_unplannable
-from moorage.slurm.actions import Actions
 from moorage.slurm.commands import SlurmError
 from moorage.slurm.queries import Queries
 from moorage.units import format_time
@@ -30,9 +30,9 @@ _POLL_SHARE = 0.05
 
 class Admission:
     def __init__(
-        self, journal: Journal, queries: Queries, actions: Actions, handovers: Handovers
+        self, journal: Journal, queries: Queries, changes: Changes, handovers: Handovers
     ) -> None:
-        self._journal, self._queries, self._actions = journal, queries, actions
+        self._journal, self._queries, self._changes = journal, queries, changes
         self._handovers = handovers
         # For each job, when it is next planned and how long it last waited.
         self._retries: dict[str, tuple[float, float]] = {}
@@ -109,6 +109,7 @@ class Admission:
         if isinstance(clearing, Shortfall):
             return self._wait(job, f"{CANNOT}: {explain.shortfall(survey, clearing)}")
         if survey.config.preemption.mode == "observe":
+            decisions.observe_handover(survey, job, clearing)
             plan = explain.plan(clearing)
             return self._wait(job, f"observe mode, so nothing is done; plan: {plan}")
         if clearing.victims and deadline - survey.now < survey.clearing_s:
@@ -131,5 +132,6 @@ class Admission:
             if not job.batch:
                 # Someone is waiting at a terminal.
                 with contextlib.suppress(SlurmError):
-                    self._actions.tell(min(job.parts), f"moorage: job {job.id}: {verdict}")
+                    text = f"moorage: job {job.id}: {verdict}"
+                    self._changes.tell(job.id, min(job.parts), text, "it must wait")
         return False

@@ -2,17 +2,25 @@
 
 import logging
 import os
+import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from moorage.config import Config, uid_of
+from moorage.daemons import audit
+from moorage.daemons.planner import metrics
 from moorage.daemons.planner.admission import Admission
+from moorage.daemons.planner.changes import Changes
+from moorage.daemons.planner.deadlines import Deadlines
 from moorage.daemons.planner.desk import Desk
 from moorage.daemons.planner.evictions import Evictions
+from moorage.daemons.planner.exporter import Exporter
 from moorage.daemons.planner.flushes import Flushes
 from moorage.daemons.planner.handovers import Handovers
+from moorage.daemons.planner.health import Health
 from moorage.daemons.planner.limits import Limits
 from moorage.daemons.planner.pace import Pace
 from moorage.daemons.planner.rehearsals import Rehearsals
@@ -20,7 +28,8 @@ from moorage.daemons.planner.reports import Reports
 from moorage.daemons.planner.state import Journal, State
 from moorage.daemons.planner.survey import Survey
 from moorage.daemons.planner.switchboard import Switchboard
-from moorage.daemons.service import start_service
+from moorage.daemons.service import Hangups, announce_start, start_service
+from moorage.daemons.site import PLANNER_RESTART_KEYS, Site
 from moorage.errors import BadInputError, MoorageError
 from moorage.slurm.actions import Actions
 from moorage.slurm.commands import Commands
@@ -37,51 +46,88 @@ _RETRY_S = 2
 _ROLL_CALL_S = 3
 
 
-def run(config: Config) -> None:
-    if os.getuid() != uid_of(config.cluster.slurm_user):
-        raise BadInputError(
-            f"the planner must run as SlurmUser ({config.cluster.slurm_user}), or nodes ignore it"
-        )
-    state_dir = Path(config.planner.state_dir)
+def run(load: Callable[[], Config]) -> None:
+    hangups = Hangups()
+    audit.trail.sign("planner", socket.gethostname())
+    site = Site(load, PLANNER_RESTART_KEYS)
+    user = site.config.cluster.slurm_user
+    if os.getuid() != uid_of(user):
+        raise BadInputError(f"the planner must run as SlurmUser ({user}), or nodes ignore it")
+    state_dir = Path(site.config.planner.state_dir)
     start_service("planner", state_dir, 0o700)
-    Planner(config, Journal(state_dir), Commands()).run()
+    Planner(site, Journal(state_dir), Commands()).run(hangups)
 
 
 class Planner:
-    def __init__(self, config: Config, journal: Journal, commands: Commands) -> None:
-        self._config, self._journal = config, journal
-        self._queries, actions = Queries(commands), Actions(commands)
+    def __init__(self, site: Site, journal: Journal, commands: Commands) -> None:
+        self._site, self._journal = site, journal
+        self._queries = metrics.timed(Queries(commands), "read")
+        changes = Changes(metrics.timed(Actions(commands), "change"), journal)
         self._reports, self._pace = Reports(), Pace()
-        self._switchboard = Switchboard(config, self._reports, self._pace)
-        lease_s = config.preemption.lease
+        self._switchboard = Switchboard(site.config, self._reports, self._pace)
         self._rehearsals = Rehearsals(journal, self._pace)
-        self._evictions = Evictions(journal, actions, self._switchboard, self._rehearsals, lease_s)
-        self._flushes = Flushes(journal, actions, lease_s)
+        self._evictions = Evictions(journal, changes, self._switchboard, self._rehearsals, site)
+        self._flushes = Flushes(journal, changes)
         self._handovers = Handovers(
-            journal, self._queries, actions, self._evictions, self._look, lease_s
+            journal, self._queries, changes, self._evictions, self._look, site
         )
-        self._admission = Admission(journal, self._queries, actions, self._handovers)
+        self._admission = Admission(journal, self._queries, changes, self._handovers)
         self._limits = Limits(journal, self._evictions, self._look)
+        self._deadlines = Deadlines(journal, self._queries)
+        self._exporter = Exporter(self._switchboard.loop)
+        self._health = Health(site, journal, self._reports, self._exporter)
         self._strays_removed = False
+        self._reload_due = threading.Event()
+        # The hand-overs that began under another configuration, and have not been held to this one.
+        self._unreviewed = set(journal.state.handovers)
 
-    def run(self) -> None:
+    @property
+    def _config(self) -> Config:
+        return self._site.config
+
+    def run(self, hangups: Hangups) -> None:
         # Nodes that connect must get the standing marks, not an empty list.
         self._evictions.publish()
         desk = Desk(
-            self._journal,
+            self._health,
             self._queries,
             self._rehearsals,
             lambda: self._survey(self._journal.saved_state),
         )
+        metrics.REGISTRY.register(self._health)
+        self._switchboard.loop.add_reader(hangups, self._hung_up, hangups)
         self._switchboard.start(desk.answer)
         log.info("listening on %s:%d", self._config.planner.host, self._config.planner.port)
+        self._exporter.follow(self._config.planner)
+        announce_start(self._config)
         self._await_nodes()
         while True:
             wait_s: float = _RETRY_S
-            with self._attempt():
+            with self._attempt(), metrics.STEPS.time():
+                # Between two steps, so that each sees one configuration.
+                self._reload()
                 wait_s = self._step()
+                metrics.LAST_STEP.set_to_current_time()
             self._journal.save()
+            audit.trail.tend()
             self._pace.wait(wait_s)
+
+    def _hung_up(self, hangups: Hangups) -> None:
+        if hangups.take():
+            self._reload_due.set()
+            self._pace.wake()
+
+    def _reload(self) -> None:
+        if self._reload_due.is_set():
+            self._reload_due.clear()
+            before = self._config
+            self._site.reload()
+            self._switchboard.switch(self._config.cluster.enabled)
+            if self._config != before:
+                self._unreviewed = set(self._journal.state.handovers)
+            if self._config.time_limit.mode != before.time_limit.mode:
+                self._limits.forget_warnings()
+        self._exporter.follow(self._config.planner)
 
     def _await_nodes(self) -> None:
         until = time.monotonic() + _ROLL_CALL_S
@@ -90,26 +136,39 @@ class Planner:
             while time.monotonic() < until and not busy <= self._reports.connected():
                 time.sleep(0.05)
 
+    def _is_dormant(self) -> bool:
+        """Switched off with nothing left to undo, so that Slurm is not even asked."""
+        state = self._journal.state
+        busy = state.handovers or state.evictions or state.releases
+        return not (self._config.cluster.enabled or busy or self._rehearsals.next_deadline)
+
     def _step(self) -> float:
         """Returns how long the next one may wait."""
         if not self._strays_removed:
             self._handovers.remove_strays()
             self._strays_removed = True
+        if self._is_dormant():
+            self._health.note(None)
+            return self._config.planner.poll
         survey = self._look()
         acting = bool(survey.state.handovers or survey.state.evictions)
         self._evictions.observe(survey)
         for handover in list(survey.state.handovers.values()):
             with self._attempt(handover.job):
-                self._handovers.advance(survey, handover)
+                if handover.job in self._unreviewed:
+                    self._unreviewed.remove(handover.job)
+                    self._handovers.review(survey, handover)
+                if handover.job in survey.state.handovers:
+                    self._handovers.advance(survey, handover)
         with self._attempt():
-            self._limits.carry_over(survey)
+            self._limits.carry_over(survey, self._handovers.victims())
         self._reconcile(survey)
         if acting:
             survey = self._look()
         # Leases are not renewed during planning. Jobs left over are due again shortly.
         until = time.monotonic() + self._config.preemption.lease / 4
         for job in self._admission.due(survey):
-            if time.monotonic() > until:
+            if time.monotonic() > until or self._reload_due.is_set():
                 break
             with self._attempt(job.id):
                 if self._admission.consider(survey, job):
@@ -120,6 +179,9 @@ class Planner:
         self._flushes.watch(survey)
         self._reconcile(survey)
         self._evictions.release(survey, held=self._handovers.victims() | self._flushes.held())
+        with self._attempt():
+            self._deadlines.tally(survey)
+        self._health.note(survey)
         self._journal.forget_old_jobs(survey.jobs)
         wait_s = self._longest_wait_s(survey)
         return min(wait_s, _RESTART_POLL_S) if self._evictions.remind(survey) else wait_s
@@ -162,4 +224,5 @@ class Planner:
                 self._journal.record(job, text)
         except Exception:
             # A fault of ours that one job brings out would otherwise recur at every restart.
+            metrics.FAULTS.inc()
             log.exception("unexpected fault%s", f" with job {job}" if job else "")

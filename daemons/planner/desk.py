@@ -11,10 +11,12 @@ import msgspec
 
 from moorage.daemons.planner import explain
 from moorage.daemons.planner.admission import CANNOT
+from moorage.daemons.planner.health import Health
 from moorage.daemons.planner.rehearsals import Rehearsals
 from moorage.daemons.planner.setbacks import clear_ahead_of_waiters
-from moorage.daemons.planner.state import Eviction, Handover, Journal
+from moorage.daemons.planner.state import Eviction, Handover
 from moorage.daemons.planner.survey import Survey
+from moorage.daemons.site import SWITCHED_OFF
 from moorage.errors import BadInputError, MoorageError
 from moorage.policies.clearing import Shortfall
 from moorage.policies.cluster import Demand, Job, Machine
@@ -40,9 +42,9 @@ _ANSWERS = {
 
 class Desk:
     def __init__(
-        self, journal: Journal, queries: Queries, rehearsals: Rehearsals, look: Callable[[], Survey]
+        self, health: Health, queries: Queries, rehearsals: Rehearsals, look: Callable[[], Survey]
     ) -> None:
-        self._journal, self._queries, self._look = journal, queries, look
+        self._health, self._queries, self._look = health, queries, look
         self._rehearsals = rehearsals
         self._answered_at = 0.0
 
@@ -90,7 +92,8 @@ class Desk:
         return questions.Status(
             mode=survey.config.preemption.mode,
             nodes_connected=len(survey.reports.connected()),
-            problems=self._problems(survey),
+            problems=self._health.problems(survey),
+            enabled=survey.config.cluster.enabled,
             urgent=tuple(
                 _urgent(survey, job)
                 for job in jobs
@@ -105,20 +108,6 @@ class Desk:
                 if (eviction := survey.state.evictions.get(job.id)) and eviction.is_flushing
             ),
         )
-
-    def _problems(self, survey: Survey) -> tuple[str, ...]:
-        busy = {node for job in survey.jobs.values() for node in job.nodes}
-        silent = busy - survey.reports.connected()
-        problems = [self._journal.fault]
-        if silent:
-            problems.append(
-                f"no node daemon on {hostlist(silent)}: jobs there cannot be asked to save"
-            )
-        if len(survey.urgent_rules()) < len(survey.config.urgent):
-            problems.append(
-                "[[urgent]] rules by account or QOS are ignored without AccountingStorageEnforce"
-            )
-        return tuple(filter(None, problems))
 
     def _why(self, survey: Survey, job_id: str, viewer: int | None) -> questions.Why:
         job = survey.jobs.get(job_id) or self._queries.job(job_id)
@@ -254,6 +243,8 @@ def _summary(survey: Survey, job: Job) -> str:
             return f"{started}; being over its user's limit, it may be a victim"
         return started
     if job.request.urgent_s is not None and job.state == "PENDING":
+        if not survey.config.cluster.enabled:
+            return f"{SWITCHED_OFF}, so it queues as any other job"
         if handover := survey.state.handovers.get(job.id):
             late = "its deadline has passed; " if survey.now > handover.deadline else ""
             return late + _handing_over(handover)
@@ -269,6 +260,8 @@ def _summary(survey: Survey, job: Job) -> str:
             return f"it is left to end by itself; urgent job {waiting.job} then has its place"
     if eviction:
         return f"it is {_victim_state(eviction)} {eviction.cause}"
+    if not survey.config.cluster.enabled:
+        return f"it cannot be a victim: {SWITCHED_OFF}"
     if protection := survey.why_protected(job):
         return f"it cannot be a victim: {protection}"
     return f"it may be a victim: {explain.standing(survey, job)}"

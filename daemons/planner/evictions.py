@@ -10,16 +10,21 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from moorage.daemons.planner import explain
+from moorage.daemons import audit
+from moorage.daemons.planner import explain, metrics
+from moorage.daemons.planner.changes import Changes
+from moorage.daemons.planner.decisions import audit_mark
 from moorage.daemons.planner.flushes import longest_flush_s
 from moorage.daemons.planner.rehearsals import Rehearsals
 from moorage.daemons.planner.state import Eviction, Journal, Release
 from moorage.daemons.planner.survey import Survey
 from moorage.daemons.planner.switchboard import Switchboard
+from moorage.daemons.site import Site
 from moorage.policies.cluster import Job
+from moorage.policies.pricing import Price
 from moorage.protocol.cluster import Mark
 from moorage.protocol.job import Reason
-from moorage.slurm.actions import RELEASE_S, Actions
+from moorage.slurm.actions import RELEASE_S
 from moorage.slurm.commands import SlurmError
 
 log = logging.getLogger(__name__)
@@ -42,15 +47,19 @@ class Evictions:
     def __init__(
         self,
         journal: Journal,
-        actions: Actions,
+        changes: Changes,
         switchboard: Switchboard,
         rehearsals: Rehearsals,
-        lease_s: float,
+        site: Site,
     ) -> None:
-        self._journal, self._actions, self._switchboard = journal, actions, switchboard
-        self._rehearsals, self._lease_s = rehearsals, lease_s
+        self._journal, self._changes, self._switchboard = journal, changes, switchboard
+        self._rehearsals, self._site = rehearsals, site
         self._all = journal.state.evictions
         self._releases = journal.state.releases
+
+    @property
+    def _lease_s(self) -> float:
+        return self._site.config.preemption.lease
 
     def open(
         self,
@@ -89,6 +98,7 @@ class Evictions:
             flush_behind=save and reason == "preemption" and survey.price(job).flushes_behind,
             save_s=reported.save_s,
         )
+        audit_mark(survey, job, reason, cause, deadline, save, "done")
 
     def is_saving(self, job: str) -> bool:
         eviction = self._all.get(job)
@@ -103,13 +113,13 @@ class Evictions:
             elif eviction.stage != "evicted":
                 self._settle(survey, eviction, job)
             elif not eviction.flushing and (job is None or job.state != "COMPLETING"):
-                del self._all[eviction.job]
+                self._unmark(eviction, "it has left its nodes")
 
     def reconcile(self, survey: Survey, wanted: set[str]) -> None:
         """Withdraw the marks that are not `wanted`, and renew and deliver the others."""
         for eviction in list(self._all.values()):
             if eviction.stage != "evicted" and eviction.job not in wanted:
-                self._withdraw(survey, eviction)
+                self._withdraw(eviction, "it is no longer wanted")
             elif needs_renewal(eviction.expires_at, self._lease_s, survey.now):
                 eviction.expires_at = survey.now + self._lease_s
         self.publish()
@@ -137,6 +147,8 @@ class Evictions:
                 priced = survey.price(survey.jobs[job])
                 eviction.farewell = explain.farewell(eviction, priced, survey.now)
                 eviction.stage = "evicting"
+                eviction.unsaved_node_s = priced.kill_loss
+                eviction.lost_node_s = _lost_node_s(eviction, priced, survey.now)
         self.publish(_OBEY_S)
 
     def evict(self, survey: Survey, jobs: Sequence[str]) -> None:
@@ -147,15 +159,17 @@ class Evictions:
             job = survey.jobs[eviction.job]
             if not job.batch or not job.nodes <= connected:
                 with contextlib.suppress(SlurmError):
-                    self._actions.tell(min(job.parts), f"moorage: {eviction.farewell}")
-        if requeued := [eviction.job for eviction in running if not eviction.cancel]:
-            self._actions.requeue(requeued)
-        if cancelled := [eviction.job for eviction in running if eviction.cancel]:
-            self._actions.cancel(cancelled)
+                    text = f"moorage: {eviction.farewell}"
+                    self._changes.tell(job.id, min(job.parts), text, "it is being stopped")
+        if requeued := [eviction for eviction in running if not eviction.cancel]:
+            self._changes.requeue(requeued)
+        if cancelled := [eviction for eviction in running if eviction.cancel]:
+            self._changes.cancel(cancelled)
         if requeued:
             # This shortens Slurm's own hold, in case the planner is not there to release them.
             with contextlib.suppress(SlurmError):
-                self._actions.start_after(requeued, self._lease_s)
+                held = [eviction.job for eviction in requeued]
+                self._changes.hold(held, self._lease_s, "until it has left its nodes")
 
     def release(self, survey: Survey, held: set[str]) -> None:
         """Let requeued jobs run again, except those `held` for a hand-over or a flush."""
@@ -179,9 +193,9 @@ class Evictions:
         needs_waking = len(job.parts) > 1
         try:
             if job.eligible_at > now + RELEASE_S:
-                self._actions.start_after([job.id], RELEASE_S)
+                self._changes.release(job.id, "nothing keeps it waiting")
             elif needs_waking and job.eligible_at < now:
-                self._actions.start_after([job.id], 0)
+                self._changes.release(job.id, "to wake the backfill scheduler", after_s=0)
                 return True
         except SlurmError as error:
             log.warning("job %s stays held a little longer: %s", job.id, error)
@@ -198,7 +212,7 @@ class Evictions:
             elif job and job.state == "RUNNING" and survey.now > (job.started_at or 0) + _LAUNCH_S:
                 note, history.note = history.note, ""
                 with contextlib.suppress(SlurmError):
-                    self._actions.tell(min(job.parts), note)
+                    self._changes.tell(job.id, min(job.parts), note, "it runs again")
             elif job and job.state == "RUNNING":
                 imminent = True
         return imminent
@@ -206,7 +220,7 @@ class Evictions:
     def _hear_answer(self, survey: Survey, eviction: Eviction) -> None:
         if eviction.stage == "marked" and survey.now > eviction.expires_at:
             # The job has gone back to work, so its answer no longer holds.
-            self._withdraw(survey, eviction)
+            self._withdraw(eviction, "its lease ran out")
         elif eviction.stage == "marked" and eviction.ask:
             answer = survey.reports.answer(eviction.parts, eviction.restarts, eviction.notice)
             if answer in ("stopped", "declared") and eviction.answered_at is None:
@@ -220,11 +234,13 @@ class Evictions:
         requeued = job is not None and job.restarts > eviction.restarts
         if not requeued and not (eviction.cancel and eviction.stage == "evicting"):
             self._journal.record(eviction.job, "ended, or was cancelled, while it was marked")
-            del self._all[eviction.job]
+            self._unmark(eviction, "it ended, or was cancelled")
             return
         eviction.stage, eviction.evicted_at = "evicted", survey.now
         story = eviction.farewell or f"requeued from within, after a notice {eviction.cause}"
         self._journal.record(eviction.job, story)
+        metrics.EVICTIONS.labels(eviction.reason, eviction.result).inc()
+        metrics.WORK_LOST.labels(eviction.reason).inc(eviction.lost_node_s)
         if job is None or not requeued:
             return
         history = self._journal.history(job)
@@ -248,8 +264,19 @@ class Evictions:
         watched_s = _RELEASE_WITHIN_S + (longest_flush_s(survey) if eviction.flushing else 0)
         self._releases[job.id] = Release(eviction.restarts, survey.now + watched_s)
 
-    def _withdraw(self, survey: Survey, eviction: Eviction) -> None:
+    def _unmark(self, eviction: Eviction, why: str) -> None:
         del self._all[eviction.job]
+        audit.record(
+            "unmark",
+            why,
+            job=eviction.job,
+            restarts=eviction.restarts,
+            uid=self._journal.owner(eviction.job),
+            reason=eviction.reason,
+        )
+
+    def _withdraw(self, eviction: Eviction, why: str) -> None:
+        self._unmark(eviction, why)
         self._journal.record(eviction.job, f"no longer to be stopped {eviction.cause}")
         if eviction.ask in ("signal", "command"):
             # If it exits all the same, its exit guard requeues it.
@@ -266,12 +293,19 @@ class Evictions:
             return
         try:
             if eviction.ask == "signal":
-                self._actions.signal(eviction.job, eviction.signal)
+                self._changes.signal(eviction)
             eviction.signalled = True
             self._journal.save()
-            self._actions.tell(min(eviction.parts), explain.notice(eviction))
+            text = explain.notice(eviction)
+            self._changes.tell(eviction.job, min(eviction.parts), text, "it is asked to save")
         except SlurmError as error:
             log.warning("job %s: %s", eviction.job, error)
+
+
+def _lost_node_s(eviction: Eviction, priced: Price, now: float) -> float:
+    if eviction.answer == "declared":
+        return priced.nodes * priced.share * max(0, now - (eviction.answered_at or now))
+    return 0 if eviction.answer in ("stopped", "captured") else priced.kill_loss
 
 
 def _mark(eviction: Eviction, raw_id: int) -> Mark:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from moorage.daemons.audit import Fact
 from moorage.daemons.planner.state import Eviction
 from moorage.daemons.planner.survey import Survey
 from moorage.policies.clearing import SAVE, Clearing, Shortfall, loss_of
@@ -36,6 +37,32 @@ def price(priced: Price) -> str:
             f"{format_work(priced.save_loss)} at a trust of {priced.trust:.0%}"
         )
     return text
+
+
+def price_facts(priced: Price) -> dict[str, Fact]:
+    """The same numbers, for an audit line."""
+    return {
+        "node_count": priced.nodes,
+        "unsaved_s": priced.unsaved_s,
+        "kill_loss_node_s": priced.kill_loss,
+        "save_s": priced.save_s,
+        "save_loss_node_s": priced.save_loss,
+    }
+
+
+def plan_facts(survey: Survey, job: Job, clearing: Clearing) -> dict[str, Fact]:
+    return {
+        "nodes": hostlist(clearing.nodes),
+        "victims": ",".join(clearing.victims),
+        "loss_node_s": clearing.loss,
+        "saves_s": clearing.seconds,
+        "within_s": survey.deadline_of(job) - survey.now,
+        "gap": clearing.gap,
+    }
+
+
+def urgency(job: Job) -> str:
+    return f"it is to start within {format_time(job.request.urgent_s or 0)}"
 
 
 def standing(survey: Survey, job: Job) -> str:

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Collection
 
+from moorage.daemons.planner import metrics
+from moorage.daemons.planner.changes import Changes
 from moorage.daemons.planner.state import Eviction, Journal
 from moorage.daemons.planner.survey import Survey
+from moorage.daemons.site import SWITCHED_OFF
 from moorage.policies.cluster import Job
 from moorage.policies.pricing import time_to_save_s
 from moorage.protocol.cluster import OUTLIVE_JOB_S
-from moorage.slurm.actions import Actions
 from moorage.slurm.commands import SlurmError
 from moorage.slurm.values import hostlist
 from moorage.units import format_clock, format_time
@@ -24,8 +26,8 @@ def longest_flush_s(survey: Survey) -> float:
 
 
 class Flushes:
-    def __init__(self, journal: Journal, actions: Actions, lease_s: float) -> None:
-        self._journal, self._actions, self._lease_s = journal, actions, lease_s
+    def __init__(self, journal: Journal, changes: Changes) -> None:
+        self._journal, self._changes = journal, changes
         # For each job, since when a node that flushes for it has not been heard from.
         self._silent_since: dict[str, float] = {}
 
@@ -38,6 +40,7 @@ class Flushes:
         for job_id in held:
             eviction, job = survey.state.evictions[job_id], survey.jobs.get(job_id)
             if outcome := self._outcome(survey, eviction, job):
+                _count(survey, eviction)
                 eviction.flushing = {}
                 self._journal.record(job_id, outcome)
                 if job:
@@ -70,6 +73,11 @@ class Flushes:
                 f"the flush on {hostlist(where('unknown'))} is over, but the node or its daemon "
                 f"restarted, so it is not known whether the checkpoint is durable; {_RESUMES}"
             )
+        if not survey.config.cluster.enabled:
+            return (
+                f"it is released before its captured checkpoint is durable, as {SWITCHED_OFF}; "
+                "the flush goes on unbounded, and restore waits a while for it"
+            )
         if job is None:
             return "it left the queue before its captured checkpoint was known to be durable"
         if job.state not in ("PENDING", "COMPLETING"):
@@ -93,14 +101,23 @@ class Flushes:
 
     def _hold_s(self, survey: Survey, job: Job) -> float:
         """Without the planner the rate is bounded for a lease more, and a save's time then does."""
-        return self._lease_s + time_to_save_s(survey.standing(job), survey.config.saves.terms())
+        save_s = time_to_save_s(survey.standing(job), survey.config.saves.terms())
+        return survey.config.preemption.lease + save_s
 
     def _hold(self, survey: Survey, job: Job) -> None:
-        hold_s = self._hold_s(survey, job)
+        hold_s, lease_s = self._hold_s(survey, job), survey.config.preemption.lease
         # A job that someone has held has no eligible time.
-        if job.held or (job.eligible_at or 0) > survey.now + hold_s - self._lease_s / 3:
+        if job.held or (job.eligible_at or 0) > survey.now + hold_s - lease_s / 3:
             return
         try:
-            self._actions.start_after([job.id], hold_s)
+            self._changes.hold([job.id], hold_s, "until its checkpoint is durable", renewed=True)
         except SlurmError as error:
             log.warning("job %s may start before it is durable: %s", job.id, error)
+
+
+def _count(survey: Survey, eviction: Eviction) -> None:
+    ends = {*survey.reports.flushes(eviction.flushing, eviction.restarts, eviction.notice).values()}
+    outcome = "failed" if "failed" in ends else "durable" if ends == {"written"} else "unknown"
+    metrics.FLUSHES.labels(outcome).inc()
+    if outcome == "failed":
+        metrics.WORK_LOST.labels(eviction.reason).inc(eviction.unsaved_node_s)

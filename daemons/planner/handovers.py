@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from moorage.daemons.planner import explain
+from moorage.daemons.planner.changes import Changes
 from moorage.daemons.planner.evictions import Evictions, needs_renewal
 from moorage.daemons.planner.setbacks import (
     START_WITHIN_S,
@@ -17,15 +18,17 @@ from moorage.daemons.planner.setbacks import (
     is_crowded_out,
     lost_nodes,
     must_go_elsewhere,
+    no_longer_allowed,
     on_nodes,
     still_awaited,
 )
 from moorage.daemons.planner.state import Awaited, Handover, Journal, Victim
 from moorage.daemons.planner.survey import Survey
+from moorage.daemons.site import SWITCHED_OFF, Site
 from moorage.policies.clearing import SAVE, Clearing
 from moorage.policies.cluster import Demand, Job, Machine
 from moorage.policies.usability import why_blocked
-from moorage.slurm.actions import RESERVATION_PREFIX, Actions, reservation_for
+from moorage.slurm.actions import RESERVATION_PREFIX, reservation_for
 from moorage.slurm.commands import SlurmError
 from moorage.slurm.queries import Queries
 from moorage.slurm.values import hostlist
@@ -44,14 +47,18 @@ class Handovers:
         self,
         journal: Journal,
         queries: Queries,
-        actions: Actions,
+        changes: Changes,
         evictions: Evictions,
         look: Callable[[], Survey],
-        lease_s: float,
+        site: Site,
     ) -> None:
-        self._journal, self._queries, self._actions = journal, queries, actions
-        self._evictions, self._look, self._lease_s = evictions, look, lease_s
+        self._journal, self._queries, self._changes = journal, queries, changes
+        self._evictions, self._look, self._site = evictions, look, site
         self._all = journal.state.handovers
+
+    @property
+    def _lease_s(self) -> float:
+        return self._site.config.preemption.lease
 
     def victims(self) -> set[str]:
         return {job for handover in self._all.values() for job in handover.victims}
@@ -75,26 +82,41 @@ class Handovers:
             survey.now + self._lease_s,
         )
         self._journal.save()
-        name = reservation_for(job.id)
-        self._actions.reserve(name, planned.nodes, job.uid, self._lease_s)
-        self._actions.attach(job.id, name)
+        facts = explain.plan_facts(survey, job, planned)
+        self._changes.reserve(job, planned.nodes, self._lease_s, explain.urgency(job), facts)
+        self._changes.attach(job.id)
         self._take_up(handover, demand, planned)
 
     def give_way(self, handover: Handover) -> None:
         self._close(handover, "an urgent job with an earlier deadline needs its nodes")
 
+    def review(self, survey: Survey, handover: Handover) -> None:
+        """Undo it if the configuration, which is new, would not have let it begin."""
+        job = survey.jobs.get(handover.job)
+        if job is None or job.state != "PENDING" or handover.stage == "closing":
+            return
+        if not survey.config.cluster.enabled:
+            why: str | None = SWITCHED_OFF
+        else:
+            # Once its victims have paid, it had better start.
+            why = None if handover.stage == "starting" else no_longer_allowed(survey, handover, job)
+        if why:
+            # This is not the job's failure.
+            handover.victims = {}
+            self._close(handover, why)
+
     def _move(self, survey: Survey, handover: Handover, demand: Demand, planned: Clearing) -> None:
         handover.nodes, handover.stage = planned.nodes, "reserving"
         self._journal.record(handover.job, "other nodes now cost less, so its reservation is moved")
         self._journal.save()
-        self._actions.move(reservation_for(handover.job), planned.nodes, self._lease_s)
+        self._changes.move(handover.job, planned.nodes, self._lease_s)
         handover.expires_at = survey.now + self._lease_s
         self._take_up(handover, demand, planned)
 
     def _take_up(self, handover: Handover, demand: Demand, planned: Clearing) -> None:
         if demand.max_switches and planned.switches > demand.max_switches:
             # Slurm would keep it off the freed nodes for minutes.
-            self._actions.allow_switches(handover.job, planned.switches)
+            self._changes.allow_switches(handover.job, planned.switches)
             self._journal.record(
                 handover.job, f"--switches is raised to {planned.switches}, to be on time"
             )
@@ -148,7 +170,7 @@ class Handovers:
     def advance(self, survey: Survey, handover: Handover) -> None:
         job = survey.jobs.get(handover.job)
         if handover.stage == "closing":
-            self._close(handover)
+            self._end(handover, "an earlier hand-over left it behind")
         elif job is None or job.state != "PENDING" or job.restarts != handover.restarts:
             self._finish(handover, job)
         elif handover.stage == "reserving":
@@ -208,7 +230,7 @@ class Handovers:
     def _renew(self, survey: Survey, handover: Handover) -> bool:
         if needs_renewal(handover.expires_at, self._lease_s, survey.now):
             try:
-                self._actions.renew(reservation_for(handover.job), self._lease_s)
+                self._changes.renew(handover.job, self._lease_s)
             except SlurmError as error:
                 self._close(handover, f"its reservation could not be renewed ({error})")
                 return False
@@ -272,23 +294,26 @@ class Handovers:
             spare_s = handover.deadline - job.started_at
             margin = f"{format_time(abs(spare_s))} {'before' if spare_s >= 0 else 'after'}"
             nodes = hostlist(job.nodes)
-            self._journal.record(handover.job, f"started on {nodes}, {margin} its deadline")
+            story = f"started on {nodes}, {margin} its deadline"
         else:
-            self._journal.record(handover.job, "left the queue; no more is done for it")
-        self._close(handover)
+            story = "left the queue; no more is done for it"
+        self._journal.record(handover.job, story)
+        self._end(handover, story)
 
-    def _close(self, handover: Handover, why: str | None = None) -> None:
-        if why:
-            self._journal.record(handover.job, f"hand-over undone: {why}")
-            history = self._journal.state.jobs.get(handover.job)
-            if history and handover.stage in ("evicting", "starting") and handover.victims:
-                history.failed_handovers += 1
+    def _close(self, handover: Handover, why: str) -> None:
+        self._journal.record(handover.job, f"hand-over undone: {why}")
+        history = self._journal.state.jobs.get(handover.job)
+        if history and handover.stage in ("evicting", "starting") and handover.victims:
+            history.failed_handovers += 1
+        self._end(handover, f"hand-over undone: {why}")
+
+    def _end(self, handover: Handover, why: str) -> None:
         handover.stage, handover.victims, handover.awaited = "closing", {}, {}
         self._journal.save()
         # It may have ended, or never have been attached.
         with contextlib.suppress(SlurmError):
-            self._actions.attach(handover.job, "")
-        self._actions.unreserve(reservation_for(handover.job))
+            self._changes.detach(handover.job, why)
+        self._changes.unreserve(handover.job, why)
         del self._all[handover.job]
 
     def _read_again(self, survey: Survey, handover: Handover, job: Job) -> tuple[Demand, Machine]:

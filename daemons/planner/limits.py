@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from moorage.daemons.planner import decisions
 from moorage.daemons.planner.evictions import Evictions
 from moorage.daemons.planner.state import Eviction, Journal
 from moorage.daemons.planner.survey import Survey
@@ -17,14 +18,21 @@ class Limits:
         self.next_notice_at: float | None = None
 
     def wanted(self, survey: Survey) -> set[str]:
-        """The jobs whose notice stands; it falls if their limit is raised."""
+        """The jobs whose notice stands; it falls if their limit is raised, or notices stop."""
         return {
             eviction.job
             for eviction in survey.state.evictions.values()
             if eviction.reason == "time-limit"
+            and survey.config.time_limit.mode == "enforce"
             and (job := survey.attempt(eviction.job, eviction.restarts))
             and self._journal.history(job).warned == (job.restarts, job.ends_at)
         }
+
+    def forget_warnings(self) -> None:
+        """For a change of mode: a notice that was withdrawn, or only observed, is still owed."""
+        for history in self._journal.state.jobs.values():
+            history.warned = None
+        self.next_notice_at = None
 
     def warn(self, survey: Survey) -> None:
         site = survey.config.time_limit
@@ -44,12 +52,12 @@ class Limits:
                 self._warn(survey, job, standing.askable)
         self.next_notice_at = min(coming, default=None)
 
-    def carry_over(self, survey: Survey) -> None:
+    def carry_over(self, survey: Survey, victims: set[str]) -> None:
         wanted = self.wanted(survey)
         ready = [
             eviction.job
             for eviction in survey.state.evictions.values()
-            if eviction.job in wanted or eviction.reason == "preemption"
+            if eviction.job in (victims if eviction.reason == "preemption" else wanted)
             if self._is_ready(survey, eviction)
         ]
         if ready:
@@ -81,9 +89,12 @@ class Limits:
         cause = f"as its time ends at {format_clock(job.ends_at)}"
         if continues:
             cause += f" (continuation {history.continuations + 1} of {allowed})"
+        deadline = job.ends_at - (REQUEUE_S if continues else 0)
         if site.mode == "observe":
             self._journal.record(job.id, f"observe mode; would be asked to save {cause}")
+            decisions.audit_mark(survey, job, "time-limit", cause, deadline, True, "observed")
+            if continues:
+                decisions.observe_stop(job, "time-limit", cause)
             return
-        deadline = job.ends_at - (REQUEUE_S if continues else 0)
         self._evictions.open(survey, job, "time-limit", cause, deadline, save=True, wait=continues)
         self._journal.record(job.id, f"{'asked to save' if askable else 'marked'} {cause}")

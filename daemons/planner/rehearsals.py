@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from moorage.daemons import audit
 from moorage.daemons.planner.pace import Pace
 from moorage.daemons.planner.state import Journal
 from moorage.daemons.planner.survey import Survey
+from moorage.daemons.site import SWITCHED_OFF
 from moorage.errors import BadInputError, MoorageError
 from moorage.policies.cluster import Job
 from moorage.protocol import questions
@@ -24,6 +26,7 @@ from moorage.units import format_time
 @dataclass
 class _Rehearsal:
     job: Job
+    asker: int
     notice: int
     within_s: float
     deadline: float
@@ -50,9 +53,10 @@ class Rehearsals:
         if within_s is not None and within_s > longest_s:
             raise BadInputError(f"--within: the site gives a save {format_time(longest_s)} at most")
         if refusal := _why_not(survey, job, uid):
+            _audit(job, uid, "refused", error=refusal)
             raise MoorageError(f"job {job.id} cannot rehearse: {refusal}")
         within_s = within_s or longest_s
-        fresh = _Rehearsal(job, time.time_ns() // 1000, within_s, time.time() + within_s)
+        fresh = _Rehearsal(job, uid, time.time_ns() // 1000, within_s, time.time() + within_s)
         with self._lock:
             rehearsal = self._all.setdefault(job.id, fresh)
         self._pace.wake()
@@ -74,10 +78,13 @@ class Rehearsals:
             try:
                 result = self._result(survey, rehearsal)
             except MoorageError as error:
+                _audit(job, rehearsal.asker, "failed", error=str(error))
                 self._end(job, f"rehearsal given up: {error}")
                 rehearsal.outcome.set_result(questions.Reply(error=f"job {job.id}: {error}"))
             else:
                 if result:
+                    times = {"capture_s": result.captured_seconds, "save_s": result.durable_seconds}
+                    _audit(job, rehearsal.asker, "done", **times)
                     self._end(job, f"rehearsed: {result.summary}")
                     rehearsal.outcome.set_result(questions.reply(result))
 
@@ -94,6 +101,8 @@ class Rehearsals:
 
     def _result(self, survey: Survey, rehearsal: _Rehearsal) -> questions.Rehearsed | None:
         job = rehearsal.job
+        if not survey.config.cluster.enabled:
+            raise MoorageError(SWITCHED_OFF)
         if eviction := survey.state.evictions.get(job.id):
             raise MoorageError(f"a real notice, {eviction.cause}, took the rehearsal's place")
         timing = survey.reports.timing(job.parts, job.restarts, rehearsal.notice)
@@ -114,9 +123,25 @@ class Rehearsals:
         return None
 
 
+def _audit(job: Job, asker: int, outcome: audit.Outcome, **facts: audit.Fact) -> None:
+    audit.record(
+        "rehearse",
+        f"uid {asker} asked",
+        outcome=outcome,
+        fold=outcome == "refused",
+        job=job.id,
+        restarts=job.restarts,
+        uid=job.uid,
+        asker_uid=asker,
+        **facts,
+    )
+
+
 def _why_not(survey: Survey, job: Job, uid: int) -> str | None:
     if uid not in (job.uid, 0, os.getuid()):
         return "only its owner or an administrator may ask"
+    if not survey.config.cluster.enabled:
+        return SWITCHED_OFF
     if job.state != "RUNNING":
         return f"it is {job.state.lower()}, not running"
     if eviction := survey.state.evictions.get(job.id):

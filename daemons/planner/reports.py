@@ -2,12 +2,13 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
-from moorage.protocol.cluster import Answer, Ask, Flush, JobReport, Report, Timing
+from moorage.protocol.cluster import Answer, Ask, Flush, JobReport, Report, Timing, Vitals
 
 # A node daemon that restarts is back well within this, and its jobs can still save.
 _TRUST_AFTER_DISCONNECT_S = 10
@@ -39,6 +40,7 @@ class Checkpointing:
 @dataclass
 class _Node:
     jobs: dict[tuple[int, int], JobReport]
+    vitals: Vitals | None = None
     disconnected_at: float | None = None
 
 
@@ -48,6 +50,8 @@ class Reports:
     def __init__(self) -> None:
         self._nodes: dict[str, _Node] = {}
         self._lock = threading.Lock()
+        self._started_at = time.time()
+        self._actions: Counter[tuple[str, str]] = Counter()
 
     def receive(self, node: str, report: Report) -> bool:
         """Whether a job's answer to a notice has changed."""
@@ -59,7 +63,10 @@ class Reports:
             for job in report.jobs
         }
         with self._lock:
-            before, self._nodes[node] = self._nodes.get(node, _Node({})), _Node(jobs)
+            before = self._nodes.get(node, _Node({}))
+            self._nodes[node] = _Node(jobs, report.vitals)
+            if report.vitals:
+                self._count_actions(before.vitals, report.vitals, shift)
         return _answers(jobs.values()) != _answers(before.jobs.values())
 
     def disconnect(self, node: str) -> None:
@@ -70,6 +77,26 @@ class Reports:
     def connected(self) -> set[str]:
         with self._lock:
             return {name for name, node in self._nodes.items() if node.disconnected_at is None}
+
+    def vitals(self) -> dict[str, Vitals]:
+        """Of the connected nodes."""
+        with self._lock:
+            heard = ((name, n.vitals) for name, n in self._nodes.items() if not n.disconnected_at)
+            return {name: vitals for name, vitals in heard if vitals}
+
+    def actions(self) -> dict[tuple[str, str], int]:
+        """What all node daemons have done since the planner started. No count ever falls."""
+        with self._lock:
+            return dict(self._actions)
+
+    def _count_actions(self, before: Vitals | None, now: Vitals, shift: float) -> None:
+        if before is None and now.started_at + shift < self._started_at:
+            # The last planner has counted these.
+            return
+        same_daemon = before is not None and before.started_at == now.started_at
+        known = {(a, o): count for a, o, count in before.actions} if before and same_daemon else {}
+        for action, outcome, count in now.actions:
+            self._actions[action, outcome] += max(0, count - known.get((action, outcome), 0))
 
     def checkpointing(self, parts: Parts, restarts: int) -> Checkpointing:
         reports = self._of(parts, restarts)

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from moorage.daemons.planner.state import Handover
 from moorage.daemons.planner.survey import Survey
+from moorage.policies import rights
 from moorage.policies.clearing import Clearing, Shortfall, is_room
-from moorage.policies.cluster import Demand, Machine
+from moorage.policies.cluster import Demand, Job, Machine
 from moorage.policies.usability import latest_starts, usable_nodes
 from moorage.slurm.actions import reservation_for
 from moorage.slurm.values import hostlist
@@ -103,6 +104,18 @@ def is_crowded_out(survey: Survey, handover: Handover) -> bool:
         return False
     pressed = survey.budget_s(handover.deadline) <= survey.config.saves.default_time + _REPLAN_S
     return survey.now > handover.busy_at + (_USUALLY_STARTS_S if pressed else START_WITHIN_S)
+
+
+def no_longer_allowed(survey: Survey, handover: Handover, job: Job) -> str | None:
+    if (mode := survey.config.preemption.mode) != "enforce":
+        return f"preemption.mode is now {mode}"
+    if refusal := rights.why_not_urgent(job, len(handover.nodes), 0, survey.urgent_rules()):
+        return f"it may no longer preempt: {refusal}"
+    for name, each in handover.victims.items():
+        victim = survey.attempt(name, each.restarts)
+        if victim and (protection := survey.why_protected(victim, job.eligible_at)):
+            return f"job {name} is now protected: {protection}"
+    return None
 
 
 def escaped_job(survey: Survey, handover: Handover) -> str | None:

@@ -22,6 +22,15 @@ _EVENTS_PER_JOB = 40
 # The file is rewritten at each stage of a hand-over, so it must stay small.
 _ENDED_JOBS_KEPT = 500
 
+# What an attempt had saved when it was stopped. late: asked, and no answer by the cutoff.
+Result = Literal["saved", "captured", "failed", "late", "killed"]
+_RESULTS: dict[Answer | None, Result] = {
+    "stopped": "saved",
+    "declared": "saved",
+    "captured": "captured",
+    "failed": "failed",
+}
+
 
 class Victim(msgspec.Struct):
     restarts: int
@@ -88,6 +97,13 @@ class Eviction(msgspec.Struct):
     # As `parts`: the nodes on which it is captured and not known to be durable.
     flushing: dict[int, tuple[str, ...]] = {}
     evicted_at: float = 0
+    # The work that it lost as it was stopped, and would lose if its capture were not flushed.
+    lost_node_s: float = 0
+    unsaved_node_s: float = 0
+
+    @property
+    def result(self) -> Result:
+        return _RESULTS.get(self.answer, "late") if self.ask or self.answer else "killed"
 
     @property
     def is_flushing(self) -> bool:
@@ -129,6 +145,9 @@ class History(msgspec.Struct):
     failed_handovers: int = 0
     # Slurm did not start it beside other jobs, so it is now given empty nodes.
     needs_empty_nodes: bool = False
+    # The attempts whose deadline, and whose wait, were last counted in the metrics.
+    judged: int | None = None
+    timed: int | None = None
 
 
 class State(msgspec.Struct):
@@ -155,6 +174,10 @@ class Journal:
 
     def history(self, job: Job) -> History:
         return self.state.jobs.setdefault(job.id, History(job.uid))
+
+    def owner(self, job: str) -> int | None:
+        history = self.state.jobs.get(job)
+        return history.uid if history else None
 
     def record(self, job: str, text: str) -> None:
         """Add to what `moorage why` says of a job that has a history."""

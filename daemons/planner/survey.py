@@ -145,6 +145,16 @@ class Survey:
         )
 
     @cached_property
+    def busy_nodes(self) -> frozenset[str]:
+        return frozenset(
+            n for job in self.jobs.values() for part in job.parts.values() for n in part
+        )
+
+    @property
+    def ignores_rules(self) -> bool:
+        return len(self.urgent_rules()) < len(self.config.urgent)
+
+    @cached_property
     def _rightly_urgent(self) -> set[str]:
         return rights.rightly_urgent(self.jobs.values(), self.urgent_rules())
 

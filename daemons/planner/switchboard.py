@@ -48,10 +48,11 @@ class Switchboard:
         self._munge = Munge(config.cluster.munge_socket)
         self._slurmd_uid = uid_of(config.cluster.slurmd_user)
         self._reports, self._pace = reports, pace
-        self._loop = asyncio.new_event_loop()
+        self.loop = asyncio.new_event_loop()
         self._lines: dict[str, _Line] = {}
         self._orders: dict[str, tuple[int, Marks]] = {}
         self._serial = 1
+        self._enabled = config.cluster.enabled
         self._obedience = threading.Condition()
         self._strangers: Counter[str] = Counter()
         self._asking: Counter[int] = Counter()
@@ -63,10 +64,20 @@ class Switchboard:
         self._answer = answer
         host, port = self._address.host, self._address.port
         try:
-            self._loop.run_until_complete(self._listen(host, port))
+            self.loop.run_until_complete(self._listen(host, port))
         except OSError as error:
             raise MoorageError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+
+    def switch(self, enabled: bool) -> None:
+        """Tell every node, now or when it connects."""
+        if enabled != self._enabled:
+            self._enabled = enabled
+            self.loop.call_soon_threadsafe(self._wake_all)
+
+    def _wake_all(self) -> None:
+        for line in self._lines.values():
+            line.wake.set()
 
     def order(self, marks: Mapping[str, Marks], wait_s: float = 0) -> None:
         """Make these each node's marks, and wait at most `wait_s` for the nodes to obey."""
@@ -78,7 +89,7 @@ class Switchboard:
         }
         self._orders = self._orders | changed
         for line in filter(None, map(self._lines.get, changed)):
-            self._loop.call_soon_threadsafe(line.wake.set)
+            self.loop.call_soon_threadsafe(line.wake.set)
 
         def obeyed() -> bool:
             lines = filter(None, map(self._lines.get, changed))
@@ -93,7 +104,7 @@ class Switchboard:
             nudges = socket.socket(listener.family, socket.SOCK_DGRAM)
             nudges.bind(listener.getsockname())
             nudges.setblocking(False)
-            self._loop.add_reader(nudges, self._nudged, nudges)
+            self.loop.add_reader(nudges, self._nudged, nudges)
 
     def _nudged(self, nudges: socket.socket) -> None:
         with contextlib.suppress(OSError):
@@ -149,7 +160,7 @@ class Switchboard:
             self._asking[uid] -= 1
 
     async def _reply(self, uid: int, question: questions.Question) -> questions.Reply:
-        reply = await self._loop.run_in_executor(self._desk, self._answer, uid, question)
+        reply = await self.loop.run_in_executor(self._desk, self._answer, uid, question)
         return await asyncio.wrap_future(reply) if isinstance(reply, Future) else reply
 
     async def _serve_node(self, link: Link, node: str) -> None:
@@ -169,7 +180,8 @@ class Switchboard:
     async def _send_orders(self, line: _Line, node: str) -> None:
         while True:
             line.wake.clear()
-            await line.link.send(cluster.Orders(time.time(), *self._orders.get(node, (1, ()))))
+            serial, marks = self._orders.get(node, (1, ()))
+            await line.link.send(cluster.Orders(time.time(), serial, marks, self._enabled))
             await line.wake.wait()
 
     async def _hear_reports(self, line: _Line, node: str) -> None:

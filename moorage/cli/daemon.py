@@ -13,10 +13,10 @@ app = typer.Typer(help="Run a daemon in the foreground.", no_args_is_help=True)
 
 @app.command()
 def planner(config_path: ConfigOption = None) -> None:
-    """The planner: one a cluster, as SlurmUser."""
+    """The planner: one a cluster, as SlurmUser. SIGHUP reloads its configuration."""
     from moorage.daemons.planner.daemon import run
 
-    run(config.load(config_path))
+    run(lambda: config.load(config_path))
 
 
 @app.command()
@@ -29,7 +29,7 @@ def node(
         ),
     ] = None,
 ) -> None:
-    """The node daemon: one a node, as SlurmdUser."""
+    """The node daemon: one a node, as SlurmdUser. SIGHUP reloads its configuration."""
     from moorage.daemons.node.daemon import run
 
-    run(config.load(config_path), name or socket.gethostname().partition(".")[0])
+    run(lambda: config.load(config_path), name or socket.gethostname().partition(".")[0])

@@ -48,7 +48,9 @@ def why(job: JobArgument, config_path: ConfigOption = None, as_json: JsonFlag = 
 
 
 def _print_status(answer: Status) -> None:
-    print(f"Preemption: {answer.mode}. Node daemons connected: {answer.nodes_connected}.")
+    off = "Moorage is switched off (cluster.enabled = false)"
+    standing = f"Preemption: {answer.mode}" if answer.enabled else off
+    print(f"{standing}. Node daemons connected: {answer.nodes_connected}.")
     for problem in answer.problems:
         print(f"Problem: {problem}.")
     if not answer.urgent:

@@ -69,11 +69,28 @@ class JobReport(msgspec.Struct, frozen=True):
     timing: Timing | None = None
 
 
+class Vitals(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Of the node daemon itself, for `moorage status` and the metrics."""
+
+    started_at: float
+    # By its own file, whatever the planner says.
+    enabled: bool = True
+    config_fault: str = ""
+    needs_restart: tuple[str, ...] = ()
+    audit_fault: str = ""
+    # The bound on each flusher's pool, in bytes.
+    pools: tuple[int, ...] = ()
+    pools_behind: tuple[int, ...] = ()
+    # An action, an outcome, and how many there have been since it started.
+    actions: tuple[tuple[str, str, int], ...] = ()
+
+
 class Report(msgspec.Struct, tag="report", frozen=True):
     sent_at: float
     # The serial of the last orders that were carried out.
     obeyed: int
     jobs: tuple[JobReport, ...]
+    vitals: Vitals | None = None
 
 
 class Mark(msgspec.Struct, frozen=True):
@@ -107,6 +124,8 @@ class Orders(msgspec.Struct, tag="orders", frozen=True):
     sent_at: float
     serial: int
     marks: tuple[Mark, ...]
+    # False while the off switch is thrown.
+    enabled: bool = True
 
 
 HELLO = msgspec.json.Decoder(Hello)

@@ -93,6 +93,7 @@ class Status(msgspec.Struct, frozen=True):
     checkpointing: tuple[CheckpointingStatus, ...]
     events: tuple[Event, ...]
     flushing: tuple[FlushingStatus, ...] = ()
+    enabled: bool = True
 
 
 class Why(msgspec.Struct, frozen=True):

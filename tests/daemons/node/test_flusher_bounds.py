@@ -8,19 +8,21 @@ import pytest
 from moorage import config
 from moorage.daemons.node import flushers as module
 from moorage.daemons.node.flushers import Flushers
+from moorage.daemons.site import Site
 from moorage.errors import MoorageError
 from moorage.protocol.packets import Peer
 from tests.support import wait_for
 
 FIRST, SECOND, THIRD = (1, 0), (2, 0), (3, 0)
 # Two running jobs' pools, and one victim's.
-SITE = config.from_table(
+CONFIG = config.from_table(
     {
         "node": {"pool": "1M", "pool_per_node": "2M"},
         "flush_behind": {"mode": "enforce", "memory": "1M"},
     },
     "the test",
 )
+SITE = Site(lambda: CONFIG)
 
 
 @pytest.fixture
