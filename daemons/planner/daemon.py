@@ -32,6 +32,7 @@ from moorage.daemons.service import Hangups, announce_start, start_service
 from moorage.daemons.site import PLANNER_RESTART_KEYS, Site
 from moorage.errors import BadInputError, MoorageError
 from moorage.slurm.actions import Actions
+from moorage.slurm.backends import connect
 from moorage.slurm.commands import Commands
 from moorage.slurm.queries import Queries
 
@@ -55,7 +56,7 @@ def run(load: Callable[[], Config]) -> None:
         raise BadInputError(f"the planner must run as SlurmUser ({user}), or nodes ignore it")
     state_dir = Path(site.config.planner.state_dir)
     start_service("planner", state_dir, 0o700)
-    Planner(site, Journal(state_dir), Commands()).run(hangups)
+    Planner(site, Journal(state_dir), connect(site.config.planner.slurm_backend)).run(hangups)
 
 
 class Planner:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from importlib.metadata import version
+from importlib import metadata
 from typing import Literal, get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -38,7 +38,7 @@ class Health(Collector):
     def __init__(self, site: Site, journal: Journal, reports: Reports, exporter: Exporter) -> None:
         self._site, self._journal, self._reports = site, journal, reports
         self._exporter = exporter
-        self._version = version("moorage")
+        self._version = _version()
         self._busy: frozenset[str] = frozenset()
         self._urgent = {"waiting": 0, "late": 0}
         self._ignores_rules = False
@@ -136,6 +136,13 @@ class Health(Collector):
                 for outcome in get_args(audit.Outcome):
                     family.add_metric([daemon, action, outcome], counts.get((action, outcome), 0))
         return family
+
+
+def _version() -> str:
+    try:
+        return metadata.version("moorage")
+    except metadata.PackageNotFoundError:
+        return "unknown"
 
 
 def _grouped(
