@@ -53,3 +53,5 @@ test -d %{buildroot}/usr/lib/moorage/venv/lib/moorage/slurm-%{slurm_release}
 %doc /usr/share/doc/moorage
 %doc /usr/share/man/man*/*
 /usr/share/bash-completion/completions/*
+/usr/share/fish/vendor_completions.d/*
+/usr/share/zsh/site-functions/*

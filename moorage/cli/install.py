@@ -109,7 +109,11 @@ def uninstall(
 
 def manual_files() -> dict[str, str]:
     """The man pages and the completion scripts, by path under a prefix."""
-    return {}
+    from moorage.cli import manual
+
+    return {
+        f"share/{name}": text for name, text in (manual.man_pages() | manual.completions()).items()
+    }
 
 
 def _manual_unless_packaged() -> dict[str, str]:

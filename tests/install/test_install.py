@@ -261,6 +261,8 @@ def test_the_command_builds_the_real_plugin_and_a_second_run_changes_nothing(hos
     assert f"create /{PLUGIN}\n" in first.stdout
     assert f"--hook):\n    {LUA_LINE}\n" in first.stdout
     assert (host.root / PLUGIN).read_bytes().startswith(b"\x7fELF")
+    assert host.has("usr/local/share/man/man5/moorage.toml.5")
+    assert host.has("usr/local/share/bash-completion/completions/moorage")
     installed = host.snapshot(times=True)
     second = json.loads(moorage(*command, "--json").stdout)
     assert (second["changed"], second["files"], second["roles"]) == (False, [], list(ALL[:2]))
