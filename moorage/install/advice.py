@@ -26,6 +26,10 @@ def after_install(tree: Tree, plan: Plan, slurm: SlurmConf) -> Iterator[str]:
             f"Set this in {slurm.path} on every host, then run `scontrol reconfigure`. "
             f"It switches on all of {slurm.script}:\nJobSubmitPlugins={listed}"
         )
+    if "controller" in choices.roles and not choices.image and not choices.scontrol:
+        yield "The planner needs Slurm's commands. Put them on PATH, and run `moorage install`."
+    if "controller" in choices.roles and actions.get(layout.CONFIG) == "create":
+        yield from _about_loopback(tree, slurm.controller)
     if slurm.is_configless and plan.changes(slurm.plugstack):
         yield "Send the new plugstack.conf to the nodes:\nscontrol reconfigure"
     if choices.image and not tree.real(Path(choices.image)).exists():
@@ -42,6 +46,17 @@ def after_install(tree: Tree, plan: Plan, slurm: SlurmConf) -> Iterator[str]:
             yield f"Run:\nsystemctl --root={tree.root} enable {' '.join(units)}"
 
 
+def _about_loopback(tree: Tree, host: str | None) -> Iterator[str]:
+    """Debian's installer gives a host's own name this address."""
+    for line in (tree.text(Path("/etc/hosts")) or "").splitlines():
+        words = line.partition("#")[0].split()
+        if words[:1] == ["127.0.1.1"] and host in words:
+            yield (
+                f"/etc/hosts makes {host} 127.0.1.1, where nodes cannot reach the planner. Set "
+                f"planner.host in {layout.CONFIG} to the controller's address."
+            )
+
+
 def _about_python(tree: Tree) -> Iterator[str]:
     python = Path(sys.executable)
     if not tree.real(python).exists():
@@ -49,6 +64,9 @@ def _about_python(tree: Tree) -> Iterator[str]:
         return
     package = Path(__file__).parent if tree.is_live else python.parent
     folders = {*tree.target(python).parents, *python.parents, package, *package.parents}
+    owned = [up for up in folders if tree.real(up).stat().st_uid != 0]
+    if owned and tree.is_live:
+        yield f"Root runs Moorage from {min(owned)}, which is not root's. Its owner can become root."
     closed = [up for up in folders if not tree.real(up).stat().st_mode & stat.S_IXOTH]
     if closed:
         yield (

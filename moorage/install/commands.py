@@ -11,7 +11,17 @@ import msgspec
 
 from moorage import config
 from moorage.errors import BadInputError, MoorageError
-from moorage.install import advice, contents, hooks, layout, leftovers, plugin, record, slurm_conf
+from moorage.install import (
+    advice,
+    contents,
+    hooks,
+    layout,
+    leftovers,
+    plugin,
+    programs,
+    record,
+    slurm_conf,
+)
 from moorage.install.contents import Supplies
 from moorage.install.plan import Plan, Step
 from moorage.install.record import Choices, Record
@@ -33,7 +43,11 @@ def install(
 
     def plan(old: Record) -> Plan:
         choices = msgspec.structs.replace(
-            old.choices, roles=_in_order({*old.choices.roles, *roles}), **changes
+            old.choices,
+            roles=_in_order({*old.choices.roles, *roles}),
+            scontrol=programs.find(("scontrol",), old.choices.scontrol),
+            runtime=programs.find(("apptainer", "singularity"), old.choices.runtime),
+            **changes,
         )
         if not choices.roles:
             raise BadInputError("name this host's part with --role controller, node or login")
@@ -47,7 +61,9 @@ def install(
         if slurm.exists and not slurm.is_served:
             # A reload or a package's upgrade has no SLURM_CONF.
             choices = msgspec.structs.replace(choices, slurm_conf=str(slurm.path))
-        supplies = Supplies(plugin_files() if contents.has_plugin(choices) else {}, manual())
+        supplies = Supplies(
+            plugin_files(choices.scontrol) if contents.has_plugin(choices) else {}, manual()
+        )
         made = Plan(tree, old, choices)
         made.reach(contents.wanted(tree, choices, slurm, supplies), may_edit=hook)
         _wake_slurmctld(tree, made, slurm)
@@ -72,7 +88,9 @@ def refresh(tree: Tree, *, dry_run: bool = False) -> Plan:
         _wake_slurmctld(tree, made, slurm)
         return made
 
-    return _run(tree, plan, dry_run)
+    # With nothing to change it takes no lock, so that it works on a read-only system.
+    foreseen = _run(tree, plan, dry_run=True)
+    return _run(tree, plan, dry_run) if foreseen.steps else foreseen
 
 
 def uninstall(

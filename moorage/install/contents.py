@@ -104,8 +104,7 @@ def wanted(tree: Tree, choices: Choices, slurm: SlurmConf, supplies: Supplies) -
 
     is_controller = "controller" in choices.roles
     scripts = {slurm.script.parent, tree.target(slurm.script).parent} if is_controller else set()
-    image = Path(choices.image) if choices.image else None
-    units = Units(site, slurm, image, tuple(sorted(scripts)))
+    units = Units(site, slurm, choices, tuple(sorted(scripts)))
     if is_controller:
         files[layout.SUBMIT_MODULE] = _submit_files(site)[layout.SUBMIT_MODULE]
         files[layout.PLANNER_UNIT] = File(encode(units.planner()))

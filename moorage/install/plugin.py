@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from moorage.errors import MoorageError
-from moorage.install import layout
+from moorage.install import layout, programs
 from moorage.slurm.plugins import build_spank_plugin
 
 # In the environment of a package, a folder for each release that it serves: slurm-22.05.
@@ -17,9 +17,9 @@ CARRIED = Path(sys.prefix, "lib", "moorage")
 _TIMEOUT_S = 20
 
 
-def files() -> dict[str, bytes]:
+def files(scontrol: str | None = None) -> dict[str, bytes]:
     """The plugin and what lies beside it, by name."""
-    running = slurm_release()
+    running = slurm_release(scontrol)
     carried = {folder.name.removeprefix("slurm-"): folder for folder in CARRIED.glob("slurm-*")}
     if running in carried:
         return _contents(carried[running])
@@ -53,14 +53,14 @@ def build(folder: Path) -> str:
     return f"{number >> 16}.{number >> 8 & 0xFF:02}"
 
 
-def slurm_release() -> str | None:
+def slurm_release(scontrol: str | None = None) -> str | None:
     """As 22.05, or None where Slurm is not installed."""
-    path = f"{os.environ.get('PATH', '')}:/usr/sbin:/usr/local/sbin"
+    path = ":".join(programs.search_path(scontrol))
     with tempfile.NamedTemporaryFile("w", prefix="moorage-", suffix=".conf") as conf:
         # Without a file, Slurm's commands look for a controller before they give their version.
         conf.write("ClusterName=none\nSlurmctldHost=localhost\n")
         conf.flush()
-        for name in ("slurmd", "sinfo"):
+        for name in ("sinfo", "slurmd"):
             if program := shutil.which(name, path=path):
                 try:
                     said = subprocess.run(

@@ -24,6 +24,9 @@ class Choices(msgspec.Struct, frozen=True):
     prefix: str = str(layout.PREFIX)
     slurm_conf: str | None = None
     image: str | None = None
+    # As found on the admin's PATH.
+    scontrol: str | None = None
+    runtime: str | None = None
 
 
 class Line(msgspec.Struct, frozen=True):

@@ -1,19 +1,17 @@
 """The systemd units of the two daemons, on the host's Python or in the runtime image."""
 
-import os
 import re
-import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from moorage.config import Config
-from moorage.install import layout
+from moorage.install import layout, programs
+from moorage.install.record import Choices
 from moorage.install.slurm_conf import SlurmConf
 from moorage.slurm import in_image
 
-_SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _HOMES = ("/home", "/root", "/run/user")
 # systemd makes these folders, and opens them to the unit.
 _MANAGED = {"/var/lib": "State", "/var/cache": "Cache", "/run": "Runtime"}
@@ -58,7 +56,7 @@ _NODE_CAPABILITIES = (
 class Units:
     site: Config
     slurm: SlurmConf
-    image: Path | None
+    choices: Choices
     # What a reload touches, besides Moorage's own folders.
     script_folders: tuple[Path, ...] = ()
 
@@ -69,10 +67,10 @@ class Units:
             f"User={self.site.cluster.slurm_user}",
             "KillMode=mixed",
         ]
-        if self.image:
+        if self.choices.image:
             lines += _IN_IMAGE
         else:
-            path = _search_path()
+            path = programs.search_path(self.choices.scontrol)
             needed = (sys.prefix, sys.base_prefix, __file__, str(self.slurm.path), *path)
             in_home = any(Path(name).is_relative_to(home) for name in needed for home in _HOMES)
             lines += [
@@ -100,7 +98,7 @@ class Units:
         ]
         if self.site.cluster.slurmd_user not in ("root", "0"):
             lines.append(f"User={self.site.cluster.slurmd_user}")
-        if self.image:
+        if self.choices.image:
             lines += _IN_IMAGE
         else:
             lines += [
@@ -128,12 +126,12 @@ class Units:
         ]
 
     def _moorage(self, *arguments: str, folders: Iterable[Path] = ()) -> str:
-        if self.image is None:
+        if self.choices.image is None:
             return _command([sys.executable, "-I", "-m", "moorage", *arguments])
         argv = in_image.command(
             self.site,
-            in_image.find_runtime(self.site),
-            self.image,
+            self.site.containers.runtime or self.choices.runtime or in_image.find_runtime(),
+            Path(self.choices.image),
             arguments,
             config_path=layout.CONFIG,
             slurm_conf=self.slurm.path if self.slurm.exists and not self.slurm.is_served else None,
@@ -157,7 +155,7 @@ class Units:
                 lines.append(
                     f"ExecStartPre=+{_command(['/bin/sh', '-c', make, 'sh', str(folder), owner])}"
                 )
-                lines += [f"ReadWritePaths={_quoted(f'-{folder}')}"] * (self.image is None)
+                lines += [f"ReadWritePaths={_quoted(f'-{folder}')}"] * (self.choices.image is None)
                 lines.append(f"RequiresMountsFor={_quoted(str(folder))}")
         return lines
 
@@ -187,13 +185,6 @@ def _unit(name: str, after: str, service: Sequence[str]) -> str:
         "WantedBy=multi-user.target",
     ]
     return "\n".join(lines) + "\n"
-
-
-def _search_path() -> list[str]:
-    """With the folder of Slurm's commands, wherever the site keeps them."""
-    found = shutil.which("scontrol")
-    folder = os.path.dirname(os.path.abspath(found)) if found else _SYSTEM_PATH[0]
-    return list(_SYSTEM_PATH) if folder in _SYSTEM_PATH else [folder, *_SYSTEM_PATH]
 
 
 def _command(argv: Sequence[str]) -> str:

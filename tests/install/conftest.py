@@ -14,7 +14,7 @@ from tests.support import require
 @pytest.fixture
 def make_host(tmp_path, monkeypatch):
     """For tests of what goes where, with a stand-in for the plugin's bytes."""
-    monkeypatch.setattr(plugin, "files", lambda: {"moorage-sif": b"sif", "moorage.so": b"plugin"})
+    monkeypatch.setattr(plugin, "files", lambda _: {"moorage-sif": b"sif", "moorage.so": b"plugin"})
     # It guards against a loss of power, which no test brings about.
     monkeypatch.setattr(os, "fsync", lambda fd: None)
     numbers = itertools.count()

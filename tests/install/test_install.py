@@ -80,6 +80,11 @@ def test_the_first_config_follows_slurm_conf_and_enforces_nothing(make_host):
     assert "planner_host=10.0.0.1" in host.read("etc/moorage/plugstack.conf")
 
 
+def test_a_controller_whose_name_is_loopback_is_told(make_host):
+    host = make_host({"etc/hosts": "127.0.0.1 localhost\n127.0.1.1\thead.example head\n"})
+    assert "nodes cannot reach the planner" in todo(host.install("controller"))
+
+
 def test_every_user_can_read_the_files_whatever_the_umask(host):
     before, umask = host.snapshot(), os.umask(0o077)
     try:
@@ -124,7 +129,7 @@ def test_an_upgrade_replaces_what_is_unedited_and_drops_what_is_no_longer_shippe
     host.write(NODE_UNIT, "the admin's")
     host.write(CONFIG, '[planner]\nstate_dir = "/srv/state"\n')
     host.manual = {"share/man/man8/moorage.8": "a page"}
-    monkeypatch.setattr(plugin, "files", lambda: {"moorage.so": b"newer"})
+    monkeypatch.setattr(plugin, "files", lambda _: {"moorage.so": b"newer"})
     with open(host.root / PLUGIN, "rb") as mapped_by_slurmd:
         done = actions(host.install())
         assert mapped_by_slurmd.read() == b"plugin"

@@ -74,12 +74,12 @@ def assert_slurm_sees_only_whole_files(host):
 @pytest.mark.parametrize("killed", ["install", "upgrade", "uninstall"])
 def test_a_run_killed_at_any_change_can_be_finished_or_undone(make_host, monkeypatch, killed):
     def prepared():
-        monkeypatch.setattr(plugin, "files", lambda: {"moorage.so": b"plugin"})
+        monkeypatch.setattr(plugin, "files", lambda _: {"moorage.so": b"plugin"})
         host = make_host({"var/lib/other": ""})
         if killed != "install":
             host.install(*ALL, hook=True)
         if killed == "upgrade":
-            monkeypatch.setattr(plugin, "files", lambda: {"moorage.so": b"newer"})
+            monkeypatch.setattr(plugin, "files", lambda _: {"moorage.so": b"newer"})
             host.manual = {"share/man/man8/moorage.8": "a page"}
         return host
 

@@ -36,6 +36,6 @@ def test_after_a_slurm_upgrade_a_new_one_is_built_or_both_releases_are_named(rel
 
 
 def test_stale_headers_are_refused(release, monkeypatch):
-    monkeypatch.setattr(plugin, "slurm_release", lambda: "99.05")
+    monkeypatch.setattr(plugin, "slurm_release", lambda _: "99.05")
     with pytest.raises(MoorageError, match=rf"Slurm 99\.05: .* headers are those of {release}"):
         plugin.files()

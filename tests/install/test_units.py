@@ -64,3 +64,14 @@ def test_an_image_is_remembered_and_needs_no_python_on_the_host(make_host):
         assert sys.executable not in host.read(unit)
     host.install(image=None)
     assert f"ExecStart={sys.executable} -I -m moorage daemon node\n" in host.read(NODE_UNIT)
+
+
+def test_a_sites_own_slurm_stays_on_the_path_through_a_packages_upgrade(host, monkeypatch):
+    for release in ("23.11", "24.05"):
+        host.write(f"{release}/scontrol", "")
+        (host.root / release / "scontrol").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{host.root / release}:/usr/bin")
+        host.install("controller")
+        assert f"Environment=PATH={host.root / release}:" in host.read(PLANNER_UNIT)
+        monkeypatch.setenv("PATH", "/usr/bin")
+        assert host.install().steps == []
