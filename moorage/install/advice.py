@@ -66,7 +66,7 @@ def _about_python(tree: Tree) -> Iterator[str]:
     folders = {*tree.target(python).parents, *python.parents, package, *package.parents}
     owned = [up for up in folders if tree.real(up).stat().st_uid != 0]
     if owned and tree.is_live:
-        yield f"Root runs Moorage from {min(owned)}, which is not root's. Its owner can become root."
+        yield f"Root runs Moorage from {min(owned)}, whose owner can thus become root."
     closed = [up for up in folders if not tree.real(up).stat().st_mode & stat.S_IXOTH]
     if closed:
         yield (
