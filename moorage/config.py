@@ -1,9 +1,9 @@
 """Reads moorage.toml. docs/configuration.md lists every key."""
 
+import datetime
 import os
 import pwd
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,7 +12,9 @@ import msgspec
 from moorage.errors import BadInputError
 from moorage.policies.pricing import SaveTerms
 from moorage.policies.rights import ANY, UrgentRule, VictimRule
-from moorage.units import parse_size_bytes, parse_time_s, printable
+from moorage.toml import fit, text
+from moorage.toml.faults import FaultsError
+from moorage.units import parse_rate_bytes, parse_size_bytes, parse_spelled_time_s, printable
 
 PATH_VARIABLE = "MOORAGE_CONFIG"
 _DEFAULT_PATH = "/etc/moorage/moorage.toml"
@@ -30,8 +32,28 @@ class Size(int):
     """Bytes, written in the file as `8G`."""
 
 
+class Rate(int):
+    """Bytes a second, written in the file as `500M` or `500 MB/s`."""
+
+
 class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """A check in `__post_init__` starts its message with the key, so that its line is found."""
+
+    def _check_paths(self, *keys: str) -> None:
+        # They go on a line of plugstack.conf, which has no quoting.
+        for key in keys:
+            path = getattr(self, key)
+            if path is not None and not re.fullmatch(r"/[^\s#\0]*", path):
+                raise ValueError(f"{key} must be an absolute path without spaces")
+
+    def _check_names(self, *keys: str) -> None:
+        for key in keys:
+            for name in getattr(self, key) or ():
+                if name != name.strip() or not re.fullmatch(r"\*|[^,*]+", name):
+                    raise ValueError(
+                        f'{key} has "{printable(name)}", which is no name; '
+                        'write ["one", "another"], or ["*"] for any'
+                    )
 
 
 class Cluster(_Section, frozen=True):
@@ -52,6 +74,10 @@ class Planner(_Section, frozen=True):
     metrics_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
 
     def __post_init__(self) -> None:
+        if not re.fullmatch(r"[^\s#:/,\0]+|[\da-fA-F.]*:[\da-fA-F.]*:[\w:.%]*", self.host):
+            raise ValueError("host must be one name or address, without a port")
+        if not self.state_dir.startswith("/"):
+            raise ValueError("state_dir must be an absolute path")
         if not 1 <= self.poll <= 30:
             raise ValueError("poll must be from 1s to 30s, or a short job's time limit is missed")
         if self.metrics_port == self.port:
@@ -63,6 +89,9 @@ class Node(_Section, frozen=True):
     pool: Size = Size(4 << 30)
     pool_per_user: Size = Size(16 << 30)
     pool_per_node: Size = Size(32 << 30)
+
+    def __post_init__(self) -> None:
+        self._check_paths("run_dir")
 
 
 class Preemption(_Section, frozen=True):
@@ -91,6 +120,7 @@ class Urgent(_Section, frozen=True):
     def __post_init__(self) -> None:
         if self.users is None and self.accounts is None and self.qos is None:
             raise ValueError('name users, accounts or qos; users = ["*"] means everyone')
+        self._check_names("users", "accounts", "qos", "partitions")
 
     def rule(self) -> UrgentRule:
         users, accounts, qos = (
@@ -105,6 +135,9 @@ class Victims(_Section, frozen=True):
     min_run_time: Time = Time(300)
     max_evictions: Count = 3
     may_cancel: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_names("partitions", "qos")
 
     def rule(self) -> VictimRule:
         return VictimRule(
@@ -123,8 +156,8 @@ class Saves(_Section, frozen=True):
 
 class FlushBehind(_Section, frozen=True):
     mode: Mode = "off"
-    # Bytes a second, for each flusher.
-    rate: Size = Size(256 << 20)
+    # For each flusher.
+    rate: Rate = Rate(256 << 20)
     memory: Size = Size(8 << 30)
 
     def __post_init__(self) -> None:
@@ -148,9 +181,7 @@ class Containers(_Section, frozen=True):
     cache_per_user: Size = Size(32 << 30)
 
     def __post_init__(self) -> None:
-        # It goes on a line of plugstack.conf, which has no quoting.
-        if self.runtime is not None and not re.fullmatch(r"/[^\s#]+", self.runtime):
-            raise ValueError("runtime must be an absolute path without spaces")
+        self._check_paths("runtime")
         if not self.cache_dir.startswith("/"):
             raise ValueError("cache_dir must be an absolute path")
 
@@ -172,50 +203,54 @@ class Config(_Section, frozen=True):
             raise ValueError("flush_behind.memory must hold a node.pool, or no victim would fit")
 
 
+def path_in_use(path: Path | None = None) -> Path:
+    return path or Path(os.environ.get(PATH_VARIABLE) or _DEFAULT_PATH)
+
+
 def load(path: Path | None = None) -> Config:
-    path = path or Path(os.environ.get(PATH_VARIABLE) or _DEFAULT_PATH)
-    return from_table(read_table(path), str(path))
+    path = path_in_use(path)
+    return from_document(read_document(path), str(path))
 
 
-def read_table(path: Path) -> dict[str, object]:
+def read_document(path: Path) -> text.Document:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return text.read(path)
     except FileNotFoundError:
         raise BadInputError(
             f"{path}: no such file; name the site's moorage.toml with --config or {PATH_VARIABLE}, "
             "or for a sandbox use `moorage sandbox exec`"
         ) from None
-    except OSError as error:
-        raise BadInputError(f"{path}: {error.strerror}") from None
-    except UnicodeError:
-        raise BadInputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise BadInputError(f"{path}: {error}") from None
+
+
+def read_table(path: Path) -> dict[str, object]:
+    """Of a part of a site's settings, which may be valid only together with the rest."""
+    document = read_document(path)
+    if document.faults:
+        raise FaultsError(str(path), document.faults)
+    return document.table
+
+
+def from_document(document: text.Document, source: str) -> Config:
+    return fit.fit(document, Config, _read_unit, source)
 
 
 def from_table(table: dict[str, object], source: str) -> Config:
-    try:
-        return msgspec.convert(table, Config, dec_hook=_read_unit)
-    except msgspec.ValidationError as error:
-        fault, _, key = str(error).partition(" - at `$.")
-        fault = re.sub(r"^Object (contains|missing)( required)?", r"\1", fault)
-        fault = fault.replace("field", "key")
-        choices = _NOT_A_BACKEND if "slurm_backend" in key else _NOT_A_MODE
-        fault = fault.replace("Invalid enum value", choices)
-        where = f"{source}: {key.rstrip('`')}" if key else source
-        raise BadInputError(f"{where}: {printable(fault)}") from None
+    return from_document(text.Document(table), source)
 
 
-_NOT_A_MODE = "must be off, observe or enforce, not"
-_NOT_A_BACKEND = "must be auto, commands or pyslurm, not"
-
-
-def _read_unit(kind: type, value: object) -> Time | Size:
-    if kind is Size:
-        return Size(parse_size_bytes(str(value)))
-    if not isinstance(value, str) and value != 0:
-        raise ValueError(f'{value}: give a unit, as in "90s" or "5m"')
-    return Time(parse_time_s(str(value)))
+def _read_unit(kind: type, value: object) -> Time | Size | Rate:
+    # TOML reads an unquoted 01:30:00 as a time of day.
+    spelled = value.isoformat() if isinstance(value, datetime.time) else str(value).strip()
+    is_bare = re.fullmatch(r"\d+(\.\d*)?", spelled, re.ASCII) and float(spelled) != 0
+    if kind is Time:
+        # Slurm's own settings take some bare numbers as seconds, and others as minutes.
+        if is_bare:
+            raise ValueError(f'{spelled}: give a unit, as in "{spelled}s" or "{spelled}m"')
+        return Time(parse_spelled_time_s(spelled))
+    # Slurm would take it for megabytes, and so few bytes are of no use.
+    if is_bare and float(spelled) < 1 << 20:
+        raise ValueError(f'{spelled}: give a unit, as in "{spelled}M" or "{spelled}G"')
+    return Rate(parse_rate_bytes(spelled)) if kind is Rate else Size(parse_size_bytes(spelled))
 
 
 def uid_of(user: str) -> int:

@@ -8,7 +8,20 @@ from moorage.errors import BadInputError
 UNIT_S = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _WITH_UNITS = re.compile(r"(?:\d+(?:\.\d+)?[dhms])+", re.ASCII)
 _SLURM_FORM = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", re.ASCII)
+_SIZE = re.compile(
+    r"(\d{1,20}(?:\.\d*)?|\.\d+) ?"
+    r"(?:(kilo|mega|giga|tera|peta|[kmgtp](?:[ie]bi|i)?))?(?:b|bytes?)?",
+    re.ASCII,
+)
+_SPELLED_PART = re.compile(r"(\d{1,12}(?:\.\d+)?|\.\d+) ?([a-z]+)\.?(?:,? and |, | |)", re.ASCII)
+_SPELLED_UNIT_S = {
+    **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86400),
+}
 
 
 def parse_time_s(text: str) -> float:
@@ -29,12 +42,33 @@ def parse_time_s(text: str) -> float:
     raise BadInputError(f"{printable(text)}: not a time; write 90s, 5m or 1:30:00")
 
 
+def parse_spelled_time_s(text: str) -> float:
+    """As `parse_time_s`, and also `5 min` or `1 hour, 30 minutes`, which no flag can hold."""
+    spelled = " ".join(text.lower().split())
+    parts = _SPELLED_PART.findall(spelled)
+    is_whole = parts and not _SPELLED_PART.sub("", spelled)
+    if is_whole and all(unit in _SPELLED_UNIT_S for _, unit in parts):
+        return sum(float(count) * _SPELLED_UNIT_S[unit] for count, unit in parts)
+    if re.fullmatch(r"0+\.0*", spelled):
+        return 0
+    if re.search(r"\d{13}", spelled):
+        raise BadInputError(f"{printable(text, 40)}: too long a time")
+    return parse_time_s(text)
+
+
 def parse_size_bytes(text: str) -> int:
-    """Read `512M`, `1.5GiB` or a bare count of bytes. As in Slurm, K is 1,024."""
-    match = _SIZE.fullmatch(text.strip().lower())
+    """Read `512M`, `1.5 GiB`, `8 gigabytes` or a bare count of bytes. As in Slurm, K is 1,024."""
+    match = _SIZE.fullmatch(" ".join(text.lower().split()))
     if not match:
         raise BadInputError(f"{printable(text)}: not a size; write 512M or 8G")
-    return int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
+    return int(float(match[1]) * (1 << 10 * " kmgtp".index((match[2] or " ")[0])))
+
+
+def parse_rate_bytes(text: str) -> int:
+    """Read `500M` or `500 MB/s`, as bytes a second."""
+    if re.search(r"[KMGT]i?b\s*/|bps|bit", text):
+        raise BadInputError(f"{printable(text)}: that reads as bits; write bytes, as in 500 MB/s")
+    return parse_size_bytes(re.sub(r"(?i)\s*(?:/\s*s(?:ec(?:ond)?)?|(?<=b)ps)\s*$", "", text))
 
 
 def format_time(seconds: float) -> str:

@@ -131,7 +131,7 @@ def test_jobs_run_with_every_file_of_ours_broken_and_urgency_fails_closed(cluste
     refused = cluster.run("sbatch", "--urgent=1m", "--wrap=true")
     assert refused.returncode != 0
     assert "the site's rules cannot be read" in refused.stderr
-    assert "moorage.toml: Expected ']'" in cluster.daemon_log("planner")
+    assert "moorage.toml:1: Expected ']'" in cluster.daemon_log("planner")
 
 
 def test_plain_jobs_run_when_neither_plugin_loads(cluster):
