@@ -35,13 +35,19 @@ def _allows(listed: Sequence[str], *names: str) -> bool:
     return ANY in listed or all(name in listed for name in names)
 
 
+def _folded(listed: Sequence[str]) -> list[str]:
+    """Slurm ignores the case of accounts and QOS. A job has them in lower case."""
+    return [name.lower() for name in listed]
+
+
 def _matching(job: Job, rules: Sequence[UrgentRule]) -> list[UrgentRule]:
     return [
         rule
         for rule in rules
         if _allows(rule.users, job.user)
-        and _allows(rule.accounts, job.account)
-        and _allows(rule.qos, job.qos)
+        and _allows(_folded(rule.accounts), job.account)
+        # From Slurm 24.11 a waiting job may name several.
+        and _allows(_folded(rule.qos), *job.qos.split(","))
         and _allows(rule.partitions, *job.partitions)
     ]
 
@@ -96,7 +102,7 @@ def why_protected(job: Job, evictions: int, rule: VictimRule, now: float) -> str
         return f"it is {job.state.lower()}"
     if not _allows(rule.partitions, *job.partitions):
         return "its partition is not preemptible"
-    if not _allows(rule.qos, job.qos):
+    if not _allows(_folded(rule.qos), job.qos):
         return "its QOS is not preemptible"
     if job.reservation:
         return "it runs in a reservation"

@@ -96,10 +96,10 @@ local function filled(text)
     return text ~= "" and text or nil
 end
 
-local function allows(listed, names)
+local function allows(listed, names, any_case)
     local known = {}
     for _, name in ipairs(listed) do
-        known[name] = true
+        known[any_case and name:lower() or name] = true
     end
     for name in ((names or "") .. ","):gmatch("([^,]*),") do
         if not known["*"] and not known[name] then
@@ -116,10 +116,13 @@ local function authorise(text, urgent_s, job)
     elseif policy.preemption == "off" then
         refuse("urgent", text, "urgent jobs are switched off at this site")
     end
+    -- Slurm takes these in any case. It does not say here which QOS it will choose where the
+    -- association has no default; that is most often "normal".
+    local account, qos = (job.account or ""):lower(), (job.qos or "normal"):lower()
     local shortest_s, most
     for _, rule in ipairs(policy.urgent) do
-        if allows(rule.users, job.user) and allows(rule.accounts, job.account)
-            and allows(rule.qos, job.qos) and allows(rule.partitions, job.partition) then
+        if allows(rule.users, job.user) and allows(rule.accounts, account, true)
+            and allows(rule.qos, qos, true) and allows(rule.partitions, job.partition) then
             shortest_s = math.min(shortest_s or math.huge, rule.min_deadline_s)
             if urgent_s >= rule.min_deadline_s then
                 most = math.max(most or 0, rule.max_nodes)
@@ -128,8 +131,9 @@ local function authorise(text, urgent_s, job)
     end
     if not shortest_s then
         refuse("urgent", text, string.format(
-            "user %s may not run urgent jobs with this account, QOS and partition; "
-            .. "ask the administrators", job.user or "?"))
+            "user %s may not run urgent jobs with account %s, QOS %s and partition %s; "
+            .. "name others, or ask the administrators",
+            job.user or "?", filled(account) or "(none)", qos, job.partition or "(none)"))
     elseif not most then
         refuse("urgent", text, string.format(
             "the shortest deadline that you may ask for is %ds", math.ceil(shortest_s)))

@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 
 from moorage.sandbox.cluster import Sandbox
 from moorage.slurm import plugins
+from tests.accounting import Database
 from tests.cluster import Cluster, Disk
 from tests.support import ROOT, require
 
@@ -129,3 +130,16 @@ def start_cluster(public_folder, spank_plugin):
 @pytest.fixture
 def cluster(start_cluster):
     return start_cluster()
+
+
+@pytest.fixture
+def database(public_folder):
+    """A real slurmdbd. Name it before `start_cluster`, so that it outlasts the cluster."""
+    path = f"{os.environ['PATH']}:/usr/sbin"
+    require(all(shutil.which(name, path=path) for name in ("slurmdbd", "mariadbd")), "slurmdbd")
+    database = Database(public_folder / "database")
+    try:
+        database.start()
+        yield database
+    finally:
+        database.stop()

@@ -54,8 +54,9 @@ def read_job(row: dict[str, str]) -> Job:
         name=row["Name"],
         user=row["UserName"],
         uid=int(row["UserID"]),
-        account=row["Account"],
-        qos=row["QOS"],
+        account=row["Account"].lower(),
+        # 24.11 shows it as it was typed, and `--qos=LOW` must not escape a rule for `low`.
+        qos=row["QOS"].lower(),
         partitions=tuple(row["Partition"].split(",")),
         state=row["State"],
         reason=row["Reason"],
@@ -182,10 +183,12 @@ def admits(rules: dict[str, str], job: Job) -> bool:
         groups = {grp.getgrgid(gid).gr_name for gid in gids}
     except KeyError:
         groups = set()
-    for kind, own in (("Accounts", {job.account}), ("Qos", {job.qos}), ("Groups", groups)):
-        allowed = set(rules.get(f"Allow{kind}", "ALL").split(","))
-        denied = set(filter(None, rules.get(f"Deny{kind}", "").split(",")))
-        if own & denied or not (own | {"ALL"}) & allowed:
+    mine = {"Accounts": {job.account}, "Qos": set(job.qos.split(",")), "Groups": groups}
+    for kind, own in mine.items():
+        fold = str if kind == "Groups" else str.lower
+        allowed = set(fold(rules.get(f"Allow{kind}", "ALL")).split(","))
+        denied = set(filter(None, fold(rules.get(f"Deny{kind}", "")).split(",")))
+        if own & denied or not (own | {fold("ALL")}) & allowed:
             return False
     return True
 

@@ -23,7 +23,8 @@ def test_demands_and_nodes_are_read_whatever_the_callers_defaults(start_cluster)
     queries = Queries(Commands(cluster.env | {"SQUEUE_STATES": "CD", "SINFO_PARTITION": "hidden"}))
 
     def demand(*flags):
-        job = cluster.sbatch("true", "--hold", *flags)
+        # Not held: until its scheduler has seen a job, 24.11 shows a guess as its most nodes.
+        job = cluster.sbatch("true", "--begin=now+1day", *flags)
         return queries.demand(queries.jobs()[job.id])
 
     def shape(*flags):
