@@ -165,14 +165,13 @@ class Evictions:
             self._changes.requeue(requeued)
         if cancelled := [eviction for eviction in running if eviction.cancel]:
             self._changes.cancel(cancelled)
-        if requeued:
-            # This shortens Slurm's own hold, in case the planner is not there to release them.
-            with contextlib.suppress(SlurmError):
-                held = [eviction.job for eviction in requeued]
-                self._changes.hold(held, self._lease_s, "until it has left its nodes")
 
     def release(self, survey: Survey, held: set[str]) -> None:
-        """Let requeued jobs run again, except those `held` for a hand-over or a flush."""
+        """Let requeued jobs run again, except those `held` for a hand-over or a flush.
+
+        None is changed before it has left its nodes: Slurm would account the new start time to the
+        run that has ended, and leave that run out of sacct and of its usage until then.
+        """
         for job_id, release in list(self._releases.items()):
             job = survey.jobs.get(job_id)
             if job and job.restarts <= release.restarts + 1 and survey.now < release.until:
@@ -180,9 +179,19 @@ class Evictions:
                 if release.note and not leaving:
                     self._journal.record(job_id, release.note)
                     release.note = ""
+                if job_id in held and not leaving:
+                    self._shorten_hold(job, survey.now)
                 if job_id in held or leaving or not self._let_run(job, survey.now):
                     continue
             del self._releases[job_id]
+
+    def _shorten_hold(self, job: Job, now: float) -> None:
+        """Slurm's own is two minutes, should the planner not be there to release the job."""
+        eviction = self._all.get(job.id)
+        is_long = job.state == "PENDING" and (job.eligible_at or 0) > now + self._lease_s + 1
+        if is_long and not (eviction and eviction.is_flushing):
+            with contextlib.suppress(SlurmError):
+                self._changes.hold([job.id], self._lease_s, "until the urgent job has its nodes")
 
     def _let_run(self, job: Job, now: float) -> bool:
         """Whether that is all that the job needs."""

@@ -106,8 +106,10 @@ class Flushes:
 
     def _hold(self, survey: Survey, job: Job) -> None:
         hold_s, lease_s = self._hold_s(survey, job), survey.config.preemption.lease
-        # A job that someone has held has no eligible time.
-        if job.held or (job.eligible_at or 0) > survey.now + hold_s - lease_s / 3:
+        left_s = (job.eligible_at or 0) - survey.now
+        # One that someone has held has no eligible time. For one that is still on its nodes, see
+        # Evictions.release.
+        if job.held or job.state != "PENDING" or hold_s - lease_s / 3 < left_s <= hold_s + 1:
             return
         try:
             self._changes.hold([job.id], hold_s, "until its checkpoint is durable", renewed=True)

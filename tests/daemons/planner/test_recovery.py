@@ -14,7 +14,6 @@ ACTIONS = {
     "reserve": "create*",
     "attach": "*JobId=*ReservationName=moorage_*",
     "requeue": "requeue*",
-    "hold": "*StartTime=now+20",
     "detach": "*ReservationName=",
     "unreserve": "delete*",
     "release": "*StartTime=now+3",
@@ -59,6 +58,20 @@ def test_planner_killed_at_any_action_finishes_after_a_restart(cluster, action, 
     urgent.wait("RUNNING").touch("go")
     assert_handed_over(cluster, urgent, victim)
     assert cluster.story(victim.id).count("lost no work") == 1
+
+
+def test_victim_that_awaits_a_slower_one_comes_back_after_a_lease_without_the_planner(
+    start_cluster,
+):
+    cluster = start_cluster(site=SHORT_LEASE, slurm_conf={"KillWait": "20"})
+    quick = cluster.sleeper()
+    cluster.sbatch("trap '' TERM; echo up; sleep 3000").wait_log("up")
+    arm(cluster, "*StartTime=now+6", after=True)
+    cluster.urgent("-N2")
+    wait_for(lambda: not cluster.sandbox.pid("planner"), "the planner to die")
+
+    # Slurm by itself would keep it for two minutes.
+    assert quick.wait("RUNNING").restarts == 1
 
 
 @pytest.mark.parametrize("daemon", ["planner", "node.n1", "slurmctld"])
