@@ -3,11 +3,14 @@
 #   make test ARGS="-k handover -x"          pass arguments to pytest
 
 BIN := .venv/bin
+# More workers than a small machine has cores: most Slurm tests wait rather than compute.
+# With loadgroup each takes one test at a time, so the longest start first.
+PYTEST := $(BIN)/pytest -n 4 --dist loadgroup
 SPANK_SOURCES := $(wildcard slurm_plugins/spank/*.c)
 SIF_SOURCES := $(wildcard slurm_plugins/sif/*.c)
 export CC CPPFLAGS PYTHON
 
-.PHONY: deb rpm setup demo test lint system test-system venv
+.PHONY: deb rpm setup demo test test-24.11 lint system test-system test-setup venv
 .DELETE_ON_ERROR:
 
 setup: venv build/moorage.so build/moorage-sif
@@ -15,10 +18,16 @@ setup: venv build/moorage.so build/moorage-sif
 demo: setup
 	$(BIN)/moorage demo $(ARGS)
 
-# More workers than a small machine has cores: most Slurm tests wait rather than compute.
-test: test-system setup
+test: test-setup
+	$(PYTEST) $(ARGS)
+
+test-24.11: test-setup
+	scripts/on-debian-13 $(PYTEST) -m 'slurm and not one_release' $(ARGS)
+
+# The tests start thousands of Pythons, which may have been told to write no bytecode.
+test-setup: test-system setup
 	@scripts/setup-apptainer tests
-	$(BIN)/pytest -n 4 $(ARGS)
+	@$(BIN)/python -m compileall -q moorage daemons policies
 
 # The C is compiled with -O2, since some warnings need the optimiser.
 lint: test-system venv

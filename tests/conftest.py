@@ -38,6 +38,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "start_cluster" in item.fixturenames:
             item.add_marker("slurm")
+    items.sort(key=lambda item: -max((m.args[0] for m in item.iter_markers("lasts")), default=0))
 
 
 def _public_folder():

@@ -13,10 +13,12 @@ ROOT = Path(__file__).resolve().parent.parent
 
 def wait_for(condition, what, timeout_s=60):
     """Poll until `condition()` is true, and return its value."""
-    give_up = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < give_up, f"waited {timeout_s} s for {what}"
-        time.sleep(0.05)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, f"waited {timeout_s} s for {what}"
+        # Many conditions run a command, so a long wait asks less often.
+        time.sleep(min(0.25, max(0.05, waited_s / 20)))
     return value
 
 

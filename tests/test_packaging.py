@@ -146,6 +146,7 @@ def logged(folder, job, event):
     return [(float(words[0]), words[-1]) for words in lines if words[1] == event]
 
 
+@pytest.mark.lasts(120)
 @pytest.mark.timeout(900)
 def test_demo_from_the_wheel_is_on_time_and_its_victims_lose_nothing(dist, tmp_path):
     require(shutil.which("sbatch"), "Slurm")

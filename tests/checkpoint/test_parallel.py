@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -25,6 +26,7 @@ def bytes_by_rank(checkpoint):
     return [sum(a["size_bytes"] for a in shard["contents"]["arrays"].values()) for shard in shards]
 
 
+@pytest.mark.lasts(80)
 def test_training_goes_on_at_a_smaller_and_a_larger_world_size(tmp_path, start):
     """One test for all layouts, since starting the ranks is most of its time."""
     alone, saved = Training(None, seed=0), {}

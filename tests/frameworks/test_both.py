@@ -126,6 +126,7 @@ def test_sharded_training_is_refused(run):
     assert "MoorageCallback does not support" in run(sharded=True).finish(1).log
 
 
+@pytest.mark.one_release
 def test_preempted_job_is_requeued_once_and_ends_with_the_unbroken_result(
     run, program, start_cluster
 ):

@@ -95,6 +95,7 @@ def spans(names, first):
 
 
 @pytest.mark.parametrize("policy", ["slurm", "youngest"])
+@pytest.mark.lasts(35)
 def test_simulated_victims_are_real_slurms_on_30_random_clusters(start_cluster, policy):
     firsts = list(itertools.accumulate(SIZES, initial=1))
     youngest = policy == "youngest"

@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
+
 from tests.support import wait_for
 
 
+@pytest.mark.lasts(120)
 def test_continue_carries_a_job_across_its_limit_as_often_as_asked(start_cluster):
     cluster = start_cluster(3)
     library = cluster.counter("--time=1", "--ckpt-continue=1")
@@ -23,6 +26,7 @@ def test_continue_carries_a_job_across_its_limit_as_often_as_asked(start_cluster
     assert dependant.state != "COMPLETED"
 
 
+@pytest.mark.lasts(60)
 def test_two_minute_job_is_told_why_and_by_when_and_runs_on(start_cluster):
     """P8."""
     cluster = start_cluster(site={"time_limit": {"lead": "10m"}})
@@ -40,6 +44,7 @@ def test_two_minute_job_is_told_why_and_by_when_and_runs_on(start_cluster):
     assert job.finish().restarts == 0
 
 
+@pytest.mark.lasts(40)
 def test_job_that_exited_on_its_notice_is_not_completed_by_an_urgent_job_that_cannot_wait(cluster):
     script = "trap 'exit 0' USR1; while :; do sleep 0.1; done"
     victim = cluster.sbatch(script, "-N2", "--time=1", "--ckpt-signal=B:USR1")
@@ -52,6 +57,7 @@ def test_job_that_exited_on_its_notice_is_not_completed_by_an_urgent_job_that_ca
     assert dependant.field("Reason") == "Dependency"
 
 
+@pytest.mark.lasts(60)
 def test_victim_is_requeued_before_its_limit_while_another_still_saves(start_cluster):
     # A job that Slurm is sure to stop in time would be awaited, and be no victim.
     cluster = start_cluster(slurm_conf={"OverTimeLimit": "60"})

@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.cluster import PROGRAMS
 from tests.support import require
 
@@ -17,6 +19,8 @@ srun python {OFFLINE} python -m torch.distributed.run --nproc-per-node=2 --maste
     {PROGRAMS / "train.py"} "$PWD/rendezvous$SLURM_RESTART_COUNT" {SAVE_S}"""
 
 
+@pytest.mark.one_release
+@pytest.mark.lasts(115)
 def test_save_of_90_s_under_torchrun_completes_and_its_data_loaders_survive(start_cluster):
     """C12."""
     require(importlib.util.find_spec("torch"), "PyTorch")
