@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.daemons import admin
 from tests.support import wait_for
 
 
@@ -30,7 +31,7 @@ def test_continue_carries_a_job_across_its_limit_as_often_as_asked(start_cluster
 def test_two_minute_job_is_told_why_and_by_when_and_runs_on(start_cluster):
     """P8."""
     cluster = start_cluster(site={"time_limit": {"lead": "10m"}})
-    job = cluster.counter("--time=2")
+    job = cluster.counter("--time=2", "-wn1")
     times = {"SLURM_TIME_FORMAT": "%s"}
     ends_at = int(cluster.out("squeue", "-h", "-j", job.id, "-o", "%e", env=times))
 
@@ -39,8 +40,14 @@ def test_two_minute_job_is_told_why_and_by_when_and_runs_on(start_cluster):
     assert len(job.steps()) > 300, "it was told in the first half of its time"
     wait_for(lambda: len(list(job.folder.glob("ckpt/checkpoint-*"))) == 1, "one checkpoint")
 
-    cluster.out("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+    # The off switch withdraws the notice, which is then owed again.
+    admin.switch(cluster, False)
     job.wait_why("no longer to be stopped")
+    admin.switch(cluster, True)
+    job.wait_log("moorage: notice of time limit", 2)
+
+    cluster.out("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+    wait_for(lambda: admin.audit(cluster, action="unmark", job=job.id)[1:], "its withdrawal")
     assert job.finish().restarts == 0
 
 
