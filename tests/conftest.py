@@ -79,6 +79,8 @@ def public_python():
                 (packages / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file.locate(), packages / file)
     shutil.copytree(ROOT / "moorage", packages / "moorage")
+    (packages / "moorage.dist-info").mkdir()
+    (packages / "moorage.dist-info" / "METADATA").write_text(f"Version: {project['version']}\n")
     subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
     yield folder / "bin" / "python"
     shutil.rmtree(folder)
