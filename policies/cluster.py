@@ -10,6 +10,8 @@ class Request:
 
     urgent_s: int | None = None
     continuations: int = 0
+    # Of an urgent job: the path of an image that it is likely to run.
+    image: str = ""
 
 
 @dataclass(frozen=True)

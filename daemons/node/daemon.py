@@ -8,6 +8,8 @@ from pathlib import Path
 from moorage.config import Config, uid_of
 from moorage.daemons import audit
 from moorage.daemons.node.flushers import Flushers
+from moorage.daemons.node.images.server import serve_images
+from moorage.daemons.node.images.stager import Stager
 from moorage.daemons.node.jobs import Jobs
 from moorage.daemons.node.server import Server
 from moorage.daemons.node.uplink import Uplink
@@ -41,7 +43,8 @@ def run(load: Callable[[], Config], node: str) -> None:
 async def _serve(site: Site, hangups: Hangups, node: str, run_dir: Path) -> None:
     flushers = Flushers(site, run_dir / "flushers")
     jobs = Jobs(run_dir / "jobs", uid_of(site.config.cluster.slurmd_user), flushers)
-    uplink = Uplink(site, node, jobs, flushers, run_dir / "off")
+    stager = Stager(site, node)
+    uplink = Uplink(site, node, jobs, flushers, stager, run_dir / "off")
     jobs.refresh()
 
     def reload() -> None:
@@ -52,7 +55,8 @@ async def _serve(site: Site, hangups: Hangups, node: str, run_dir: Path) -> None
     asyncio.get_running_loop().add_reader(hangups, reload)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(Server(jobs, flushers, uplink).serve(run_dir / "node.sock"))
-        # Lets it bind its socket first.
+        tasks.create_task(serve_images(run_dir / "images.sock", stager))
+        # Lets them bind their sockets first.
         await asyncio.sleep(0)
         log.info("serving %s", run_dir)
         announce_start(site.config)

@@ -11,6 +11,7 @@ import msgspec
 
 from moorage.daemons import audit
 from moorage.daemons.node.flushers import Flushers
+from moorage.daemons.node.images.stager import Stager
 from moorage.daemons.node.jobs import Jobs
 from moorage.daemons.site import Site
 from moorage.protocol import cluster
@@ -26,10 +27,12 @@ _CALM_GAP_S = 0.5
 
 
 class Uplink:
-    def __init__(self, site: Site, node: str, jobs: Jobs, flushers: Flushers, off: Path) -> None:
+    def __init__(
+        self, site: Site, node: str, jobs: Jobs, flushers: Flushers, stager: Stager, off: Path
+    ) -> None:
         """`off` exists while the planner's last word was "off", so that a restart keeps to it."""
         self._site, self._node, self._jobs, self._flushers = site, node, jobs, flushers
-        self._off, self._started_at = off, time.time()
+        self._stager, self._off, self._started_at = stager, off, time.time()
         site.follow_planner(not off.exists())
         self._changed = asyncio.Event()
         self._ordered = asyncio.Event()
@@ -82,6 +85,7 @@ class Uplink:
             shift_s = time.time() - orders.sent_at
             self._follow_switch(orders.enabled)
             self._jobs.obey([_shifted(mark, shift_s) for mark in orders.marks])
+            self._stager.prepare(orders.images)
             self._obeyed = orders.serial
             self._ordered.set()
             self.changed()

@@ -27,10 +27,11 @@ from moorage.daemons.planner.rehearsals import Rehearsals
 from moorage.daemons.planner.reports import Reports
 from moorage.daemons.planner.state import Journal, State
 from moorage.daemons.planner.survey import Survey
-from moorage.daemons.planner.switchboard import Switchboard
+from moorage.daemons.planner.switchboard import Images, Switchboard
 from moorage.daemons.service import Hangups, announce_start, start_service
 from moorage.daemons.site import PLANNER_RESTART_KEYS, Site
 from moorage.errors import BadInputError, MoorageError
+from moorage.protocol.cluster import ImageOrder
 from moorage.slurm.actions import Actions
 from moorage.slurm.backends import connect
 from moorage.slurm.commands import Commands
@@ -57,6 +58,16 @@ def run(load: Callable[[], Config]) -> None:
     state_dir = Path(site.config.planner.state_dir)
     start_service("planner", state_dir, 0o700)
     Planner(site, Journal(state_dir), connect(site.config.planner.slurm_backend)).run(hangups)
+
+
+def _coming_images(survey: Survey) -> dict[str, Images]:
+    coming: dict[str, Images] = {}
+    for handover in survey.state.handovers.values():
+        if (job := survey.jobs.get(handover.job)) and job.request.image:
+            order = ImageOrder(job.id, job.uid, job.request.image)
+            for node in handover.nodes:
+                coming[node] = (*coming.get(node, ()), order)
+    return coming
 
 
 class Planner:
@@ -189,6 +200,7 @@ class Planner:
 
     def _reconcile(self, survey: Survey) -> None:
         self._evictions.reconcile(survey, self._handovers.victims() | self._limits.wanted(survey))
+        self._switchboard.announce(_coming_images(survey))
 
     def _longest_wait_s(self, survey: Survey) -> float:
         state, now = survey.state, time.time()

@@ -30,6 +30,7 @@ _MAX_STRANGERS = 1024
 _MAX_QUESTIONS_PER_USER = 8
 
 Marks = tuple[cluster.Mark, ...]
+Images = tuple[cluster.ImageOrder, ...]
 # A rehearsal is answered later, so that it keeps nobody else from the desk.
 Answerer = Callable[[int, questions.Question], questions.Reply | Future[questions.Reply]]
 
@@ -51,6 +52,7 @@ class Switchboard:
         self.loop = asyncio.new_event_loop()
         self._lines: dict[str, _Line] = {}
         self._orders: dict[str, tuple[int, Marks]] = {}
+        self._images: Mapping[str, Images] = {}
         self._serial = 1
         self._enabled = config.cluster.enabled
         self._obedience = threading.Condition()
@@ -78,6 +80,13 @@ class Switchboard:
     def _wake_all(self) -> None:
         for line in self._lines.values():
             line.wake.set()
+
+    def announce(self, images: Mapping[str, Images]) -> None:
+        """Tell each node which images are coming. Nothing waits for them."""
+        before, self._images = self._images, images
+        for node in images.keys() | before.keys():
+            if images.get(node) != before.get(node) and (line := self._lines.get(node)):
+                self.loop.call_soon_threadsafe(line.wake.set)
 
     def order(self, marks: Mapping[str, Marks], wait_s: float = 0) -> None:
         """Make these each node's marks, and wait at most `wait_s` for the nodes to obey."""
@@ -181,7 +190,8 @@ class Switchboard:
         while True:
             line.wake.clear()
             serial, marks = self._orders.get(node, (1, ()))
-            await line.link.send(cluster.Orders(time.time(), serial, marks, self._enabled))
+            images = self._images.get(node, ())
+            await line.link.send(cluster.Orders(time.time(), serial, marks, self._enabled, images))
             await line.wake.wait()
 
     async def _hear_reports(self, line: _Line, node: str) -> None:

@@ -118,6 +118,14 @@ class Mark(msgspec.Struct, frozen=True):
     flush_behind: bool = False
 
 
+class ImageOrder(msgspec.Struct, frozen=True):
+    """An urgent job that is coming to this node will run in this image."""
+
+    job: JobId
+    uid: int
+    path: str
+
+
 class Orders(msgspec.Struct, tag="orders", frozen=True):
     """Any mark that is not listed is withdrawn."""
 
@@ -126,6 +134,7 @@ class Orders(msgspec.Struct, tag="orders", frozen=True):
     marks: tuple[Mark, ...]
     # False while the off switch is thrown.
     enabled: bool = True
+    images: tuple[ImageOrder, ...] = ()
 
 
 HELLO = msgspec.json.Decoder(Hello)

@@ -95,7 +95,8 @@ char *staged_image(char *image)
 			if ((size = recv(daemon.fd, answer, sizeof(answer) - 1, 0)) <= 0)
 				break;
 			answer[size] = '\0';
-			if (answer[0] == '/' && !access(answer, R_OK))
+			/* Left open, which keeps it in the cache until the runtime has it. */
+			if (answer[0] == '/' && open(answer, O_RDONLY | O_CLOEXEC) >= 0)
 				staged = text("%s", answer);
 		}
 	}

@@ -118,6 +118,9 @@ char **runtime_command(char *image, char **command)
 
 	/* The runtime's own helpers often lie beside it. */
 	setenv("PATH", text("%.*s:" SYSTEM_PATH, (int)(strrchr(runtime, '/') - runtime), runtime), 1);
+	/* Apptainer would fail where SingularityCE unpacks. Only the former has the flag. */
+	if (!order.setuid && access("/dev/fuse", R_OK | W_OK))
+		setenv("APPTAINER_UNSQUASH", "true", 1);
 	add(runtime);
 	add("--silent");
 	add("exec");

@@ -1,0 +1,54 @@
+"""The socket on which a starting task asks for its image (slurm_plugins/sif/image.c).
+
+It sends `1 SIZE MTIME_NS PATH`. It is sent `.` each second while its image makes progress, and then
+the copy's path, or nothing.
+"""
+
+import asyncio
+import contextlib
+import re
+import socket
+import struct
+from pathlib import Path
+
+from moorage.daemons.node.images.source import User
+from moorage.daemons.node.images.stager import Stager
+from moorage.daemons.node.listener import Listener, readable
+from moorage.protocol.packets import Peer, ProtocolError
+
+_REQUEST = re.compile(rb"1 (\d{1,19}) (-?\d{1,19}) (/[^\0]*)")
+_REQUEST_BYTES = 4200
+_REQUEST_S = 5
+_TICK_S = 1
+_SO_PEERGROUPS = 59
+# The most that Python's getsockopt reads: 256 groups.
+_GROUPS_BYTES = 1024
+
+
+async def serve_images(path: Path, stager: Stager) -> None:
+    async def attend(sock: socket.socket, peer: Peer) -> None:
+        async with asyncio.timeout(_REQUEST_S):
+            await readable(sock)
+        if not (request := _REQUEST.fullmatch(sock.recv(_REQUEST_BYTES))):
+            raise ProtocolError("not a request for an image")
+        user = User(peer.uid, peer.gid, _groups_of(sock))
+        if not (staging := stager.stage(user, request[3], "a task starts")):
+            return
+        told_bytes = -1
+        while not staging.outcome.done():
+            if staging.read_bytes != told_bytes or staging.is_syncing:
+                told_bytes = staging.read_bytes
+                sock.send(b".", socket.MSG_NOSIGNAL)
+            await asyncio.wait([staging.outcome], timeout=_TICK_S)
+        copy = staging.outcome.result()
+        if copy and (copy.size_bytes, copy.modified_ns) == (int(request[1]), int(request[2])):
+            sock.send(bytes(copy.path), socket.MSG_NOSIGNAL)
+
+    await Listener(attend).serve(path)
+
+
+def _groups_of(sock: socket.socket) -> tuple[int, ...]:
+    with contextlib.suppress(OSError):
+        raw = sock.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _GROUPS_BYTES)
+        return tuple(gid for (gid,) in struct.iter_unpack("I", raw))
+    return ()
