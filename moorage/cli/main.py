@@ -10,6 +10,7 @@ from moorage.cli import (
     config,
     daemon,
     demo,
+    doctor,
     image,
     install,
     manual,
@@ -38,6 +39,7 @@ app.command()(trace.trace)
 app.command()(simulate.simulate)
 app.command()(install.install)
 app.command()(install.uninstall)
+app.command()(doctor.doctor)
 app.command()(manual.completion)
 app.add_typer(ckpt.app, name="ckpt")
 app.add_typer(sandbox.app, name="sandbox")

@@ -24,7 +24,10 @@ class SlurmError(MoorageError):
 class Commands:
     """Output is in a form that does not depend on the caller's settings."""
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, environment: Mapping[str, str] | None = None, timeout_s: float | None = None
+    ) -> None:
+        self._timeout_s = timeout_s
         source = os.environ if environment is None else environment
         defaults = (
             "SQUEUE_",
@@ -43,19 +46,20 @@ class Commands:
 
     def run(self, *argv: str) -> str:
         shown = printable(" ".join(argv[:4]), 80)
+        timeout_s = self._timeout_s or TIMEOUT_S
         try:
             done = subprocess.run(
                 argv,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=TIMEOUT_S,
+                timeout=timeout_s,
                 check=False,
             )
         except OSError as error:
             raise SlurmError(f"cannot run {argv[0]}: {error.strerror}") from None
         except subprocess.TimeoutExpired:
-            raise SlurmError(f"{shown}: no answer in {TIMEOUT_S} s") from None
+            raise SlurmError(f"{shown}: no answer in {timeout_s:g} s") from None
         if done.returncode != 0:
             said = (done.stderr or done.stdout).decode(errors="replace").strip()
             raise SlurmError(f"{shown}: {printable(said)}")

@@ -113,7 +113,7 @@ def _mend(line: str, reason: str) -> tuple[str, str | None]:
         return f"{assignment[1]} has no value; give one, or take the line out", ""
     if assignment and (value := _as_toml(assignment[3])):
         mended = f"{assignment[1]} = {value}"
-        if mended.split() != line.partition("#")[0].split():
+        if mended.replace(" ", "") != re.sub(r"[ \t]|#.*", "", line):
             return f"{shown}: not TOML; write {printable(mended)}", mended
     return f"{printable(reason)}: {shown}", None
 
