@@ -72,6 +72,12 @@ class Job:
         return int(self.field("RestartCnt"))
 
     @property
+    def exit_status(self):
+        """22.05 shows wait(2)'s number, and 24.11 `STATUS:SIGNAL`."""
+        status, colon, _ = self.field("exit_code").partition(":")
+        return int(status) if colon else int(status) >> 8
+
+    @property
     def log(self):
         path = self.folder / f"slurm-{self.id}.out"
         return path.read_text(errors="replace") if path.exists() else ""

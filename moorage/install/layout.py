@@ -13,7 +13,7 @@ POLICY_TABLE = CONFIG_DIR / "moorage_policy.lua"
 # Holds the plugin's line. Slurm passes over an include that matches nothing, so a plugstack.conf
 # that is shared, or served by the controller, disturbs no host that lacks Moorage.
 PLUGSTACK = CONFIG_DIR / "plugstack.conf"
-# Includes PLUGSTACK. It sorts last, so that other plugins see a task's own program, not moorage-sif.
+# Includes PLUGSTACK. It sorts last, so that other plugins see a task's own program.
 DROP_IN_STEM = "zz-moorage"
 
 PREFIX = Path("/usr/local")

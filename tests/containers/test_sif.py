@@ -82,7 +82,7 @@ def test_script_and_tasks_run_in_the_image_as_they_were_given(start_cluster, ima
     job = submit(cluster, script).wait("FAILED")
     assert job.log.startswith(f"inside\n{script}yes yes {job.folder}\n")
     assert "only-on-host: not found" in job.log
-    assert job.field("exit_code") == str(3 << 8)
+    assert job.exit_status == 3
 
     bare = submit(cluster, "#!/bin/awk BEGIN{print 6*7}\n", "--export=NONE", f"--sif={image}")
     assert bare.wait("COMPLETED").log == "42\n"
@@ -172,7 +172,7 @@ def test_a3_signals_and_exit_codes_pass_through_bash_srun_and_the_container(clus
         job.wait("FAILED")
         heard = [line for line in job.log.splitlines() if line.startswith("got")]
         assert heard == ["got USR1", "got HUP", "got INT", "got TERM inside"]
-        assert job.field("exit_code") == str(7 << 8)
+        assert job.exit_status == 7
 
     killed = cluster.run("srun", f"--sif={image}", "sh", "-c", "kill -SEGV $$")
     assert (killed.returncode, "Segmentation fault" in killed.stderr) == (139, True)
@@ -326,7 +326,7 @@ def test_site_without_user_namespaces_leaves_the_mount_to_the_runtime(start_clus
     )
 
     assert job.wait("FAILED").log.endswith(f"inside\n{os.readlink('/proc/self/ns/user')}\n")
-    assert job.field("exit_code") == str(4 << 8)
+    assert job.exit_status == 4
 
 
 @pytest.mark.one_release
@@ -338,5 +338,5 @@ def test_singularity_works_in_apptainers_place_and_clears_up(start_cluster, imag
     job = cluster.sbatch(script, "-n2", user="daemon").wait("FAILED")
 
     assert {"0 inside 1", "1 inside 1"} <= set(job.log.splitlines())
-    assert job.field("exit_code") == str(3 << 8)
+    assert job.exit_status == 3
     assert not list(job.folder.glob("rootfs-*"))
