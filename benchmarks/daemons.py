@@ -3,7 +3,7 @@
 overhead  flagless jobs, by turns on a cluster with Moorage and on one without
 idle      a node daemon's CPU time and memory while nothing happens
 scale     hand-overs among simulated node daemons and a long queue, also as they all reconnect
-cutoff    the same with a victim that never answers, so that all of the time for saving is used
+cutoff    the same with a victim that neither saves nor heeds SIGTERM, so that no margin is spare
 
 docs/benchmarks.md has the method.
 """
@@ -37,13 +37,16 @@ HERE = Path(__file__).parent
 Figures = dict[str, float]
 
 VICTIM = """
-import os, time, numpy, moorage
+import os, signal, time, numpy, moorage
 state = {"weights": numpy.ones(4 << 20)}
 with moorage.Checkpointer(".") as ckpt:
     ckpt.save(0, state).wait("durable")
     print("ready", flush=True)
     for step in range(1, 10**9):
-        time.sleep(3600 if os.path.exists("deaf") else 0.05)
+        if os.path.exists("deaf"):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            time.sleep(3600)
+        time.sleep(0.05)
         ckpt.tick(step, state)
 """
 WARM_UP = 3

@@ -20,6 +20,9 @@ from moorage.slurm.queries import Settings
 # 3 s more to see it gone.
 _MIN_KILL_WAIT_S = 5
 _KILL_POLL_S = 3
+# The queue is read about four times between a cutoff and the requeue, at 40 us a job, and while it
+# is long the backfill scheduler keeps slurmctld from answering for 2 s at a time.
+_JOBS_PER_LAG_S = 2500
 # However short the deadline, a better plan is worth this long.
 _LEAST_PLAN_S = 2
 
@@ -37,9 +40,9 @@ class Survey:
 
     @property
     def clearing_s(self) -> float:
-        """The longest it takes from requeueing the victims to the urgent job's start."""
+        """The longest it takes from the victims' cutoff to the urgent job's start."""
         kill_s = max(self.settings.kill_wait_s, _MIN_KILL_WAIT_S) + _KILL_POLL_S
-        return kill_s + self.config.preemption.launch_time
+        return len(self.jobs) // _JOBS_PER_LAG_S + kill_s + self.config.preemption.launch_time
 
     def budget_s(self, deadline: float) -> int:
         """The time that victims have for saving."""

@@ -106,7 +106,7 @@ class Pyslurm(Commands):
 
     def job_rows(self, job: str | None = None) -> list[Row]:
         rows = self._call(super().job_rows, job, able=job is None or job.isdecimal())
-        return [{name: commands.cell(text) for name, text in row.items()} for row in rows]
+        return [dict(zip(row, commands.cleaned(row.values()), strict=True)) for row in rows]
 
     def reservation_rows(self) -> list[Row]:
         return self._call(super().reservation_rows)

@@ -4,7 +4,7 @@ import math
 import os
 import secrets
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from moorage.errors import MoorageError
 from moorage.slurm import records, values
@@ -12,7 +12,7 @@ from moorage.units import printable
 
 # Slurm's clients retry an absent controller for about 20 s by themselves.
 TIMEOUT_S = 30
-_UNSET = ("(null)", "N/A", "n/a")
+_UNSET = dict.fromkeys(("(null)", "N/A", "n/a"), "")
 
 Row = dict[str, str]
 
@@ -73,7 +73,7 @@ class Commands:
             layout = "--format=" + "".join(field + end for field in fields)
         else:
             layout = "--Format=" + ",".join(f"{field}:0{end}" for field in fields)
-        cells = [*map(cell, self.run(*argv, "--all", "--noheader", layout).split(end)[:-1])]
+        cells = cleaned(self.run(*argv, "--all", "--noheader", layout).split(end)[:-1])
         if len(cells) % len(fields):
             raise SlurmError(f"{argv[0]} printed {len(cells)} cells for {len(fields)} columns")
         return [
@@ -135,10 +135,10 @@ class Commands:
         self.run("scontrol", "notify", str(raw_id), text)
 
 
-def cell(text: str) -> str:
-    """Empty for a value that is not set."""
-    text = text.strip()
-    return "" if text in _UNSET else text
+def cleaned(cells: Iterable[str]) -> list[str]:
+    """Empty for a value that is not set. A long queue has too many for a Python call each."""
+    stripped = [*map(str.strip, cells)]
+    return [*map(_UNSET.get, stripped, stripped)]
 
 
 def _after(seconds: float) -> str:

@@ -35,6 +35,8 @@ class Queries:
         self._holdings = Holdings(commands)
         # Each node's resources, as last read.
         self._sizes: dict[str, Resources] = {}
+        # By their rows, few of which change between two looks at a long queue.
+        self._last_read: dict[str, Job] = {}
 
     def jobs(self) -> dict[str, Job]:
         """Every job that is pending, running or completing, by id."""
@@ -54,9 +56,11 @@ class Queries:
     def _jobs(self, only: str | None = None) -> dict[str, Job]:
         jobs: dict[str, Job] = {}
         rows = self._commands.job_rows(only)
+        known, read = self._last_read, {}
         # By raw id, so that a heterogeneous job's leader comes before its other parts.
         for row in sorted(rows, key=lambda row: int(row["JobID"])):
-            job = records.read_job(row)
+            text = "\0".join(row.values())
+            job = read[text] = known.get(text) or records.read_job(row)
             if records.may_share(row):
                 sizes = self._sizes_of(job.nodes)
                 job = replace(
@@ -74,6 +78,8 @@ class Queries:
                     state="COMPLETING" if job.state == "COMPLETING" else leader.state,
                 )
             jobs[job.id] = job
+        if only is None:
+            self._last_read = read
         return jobs
 
     def _sizes_of(self, nodes: frozenset[str]) -> list[Resources]:
