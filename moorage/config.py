@@ -62,6 +62,11 @@ class Cluster(_Section, frozen=True):
     slurmd_user: str = "root"
     munge_socket: str | None = None
 
+    def __post_init__(self) -> None:
+        for key in ("slurm_user", "slurmd_user"):
+            if not re.fullmatch(r"[^\s,:\0]+", getattr(self, key)):
+                raise ValueError(f"{key} must be one user's name or uid")
+
 
 class Planner(_Section, frozen=True):
     host: str = "localhost"
@@ -76,6 +81,9 @@ class Planner(_Section, frozen=True):
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[^\s#:/,\0]+|[\da-fA-F.]*:[\da-fA-F.]*:[\w:.%]*", self.host):
             raise ValueError("host must be one name or address, without a port")
+        # Python would find such a name, and the plugin would not.
+        if not self.host.isascii():
+            raise ValueError("host must be in ASCII")
         if not self.state_dir.startswith("/"):
             raise ValueError("state_dir must be an absolute path")
         if not 1 <= self.poll <= 30:

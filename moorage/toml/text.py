@@ -109,6 +109,8 @@ def _mend(line: str, reason: str) -> tuple[str, str | None]:
         return f"{assignment[1]} is set twice; keep one", ""
     if line.lstrip().startswith((";", "//")):
         return f"{shown}: a comment starts with #", ""
+    if line.lstrip().startswith("```"):
+        return f"{shown}: Markdown, not TOML; take the line out", ""
     if assignment and not assignment[3]:
         return f"{assignment[1]} has no value; give one, or take the line out", ""
     if assignment and (value := _as_toml(assignment[3])):
