@@ -86,6 +86,9 @@ def _fix_for(host: Host, text: str, address: str) -> str:
         return "check that munged runs on both hosts, with the same key and clocks that agree"
     if "SlurmUser" in text or "no user" in text:
         return "run the planner as SlurmUser, and name that user in cluster.slurm_user"
+    if re.search(r"from the planner in|timed out|slurm controller", text):
+        first = "mend slurmctld, which the planner waits for; then " if host.live is None else ""
+        return f"{first}see `journalctl -u moorage-planner`, and let this host reach {address}"
     if "controller" in host.roles:
         return "run `systemctl enable --now moorage-planner`, and see its journal"
     return f"run `moorage doctor` on the controller, and let this host reach {address}"

@@ -164,17 +164,32 @@ def test_old_and_mixed_releases_and_the_wrong_slurm_user(tmp_path):
     )
 
 
-def test_other_nodes_cannot_reach_a_planner_on_loopback(tmp_path):
+def test_settings_that_work_against_preemption(tmp_path):
+    host = made_up(tmp_path, {"preemption": {"mode": "enforce"}}, PreemptMode="GANG")
+    assert_says(lines(host, "preemption"), "warning: PreemptMode=GANG")
+    host.config_path.touch()
+    assert_says(alarms(host, "config")[:1], "warning...nobody may be urgent...add an [[urgent]]")
+
+
+def test_a_planner_that_nodes_cannot_reach_or_that_cannot_keep_its_state(tmp_path):
     # Without MUNGE, and on a port that is ours and closed, nobody is asked anything.
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         site = {
             "cluster": {"munge_socket": str(tmp_path / "none")},
-            "planner": {"host": "127.0.0.1", "port": closed.getsockname()[1]},
+            "planner": {
+                "host": "127.0.0.1",
+                "port": closed.getsockname()[1],
+                "state_dir": str(tmp_path),
+            },
         }
-        host = made_up(tmp_path, site, {"NodeHostName": "far.invalid", "NodeAddr": "far.invalid"})
-        found = alarms(replace(host, roles=("login",)), "planner")
-    assert_says(found[:1], "error: planner.host is 127.0.0.1, which n1 cannot reach")
+        far = {"NodeHostName": "far.invalid", "NodeAddr": "far.invalid"}
+        found = alarms(made_up(tmp_path, site, far, SlurmUser="slurm(64123)"), "planner")
+    assert_says(
+        found[:2],
+        "error: planner.host is 127.0.0.1, which n1 cannot reach",
+        "error: SlurmUser cannot write to planner.state_dir",
+    )
 
 
 @pytest.mark.parametrize("content", [b"", b"\x7fELF\x02\x01", b"\x7fELF\x02\x01" + b"\0" * 99])

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 from dataclasses import replace
+from unittest import mock
 
 from moorage import config
 from moorage.doctor.examination import CHECKS
@@ -196,6 +197,10 @@ def test_the_live_settings_are_judged_and_a_frozen_controller_hangs_nothing(
         assert_says(alarms(host, check), *said)
     assert_says(lines(replace(host, node="n9"), "memory"), "warning...no node n9...--name")
 
+    with mock.patch.object(os, "geteuid", lambda: 64123):
+        said = lines(host_of(cluster), "partitions", "memory")
+    assert_says(said, "note: PrivateData hides nodes and partitions...run as root")
+
     frozen = [cluster.sandbox.pid(name) for name in ("slurmctld", "planner")]
     for pid in frozen:
         os.kill(pid, signal.SIGSTOP)
@@ -208,4 +213,6 @@ def test_the_live_settings_are_judged_and_a_frozen_controller_hangs_nothing(
     assert (done.returncode, json.loads(done.stdout)["healthy"]) == (1, False)
     # Under load, so short a timeout may cut other checks off too.
     assert re.search(r"(?m)^error slurm: .*no answer in", said)
-    assert re.search(r"(?m)^error planner: ", said)
+    assert re.search(
+        r"error planner: (.*=> mend slurmctld|the check did not)|error config: no ans", said
+    )
