@@ -11,9 +11,8 @@ local UNIT_S = { d = 86400, h = 3600, m = 60, s = 1 }
 local MAX_URGENT_S = 365 * UNIT_S.d
 local PYXIS = "SLURM_SPANK_OPTION_pyxis_container_[in]"
 -- Fails the job unless the plugin on its node takes it off again (sif/script.c).
-local GUARD = [[
-#!/bin/sh
-# moorage: guard
+local GUARD_START = "#!/bin/sh\n# moorage: guard\n"
+local GUARD_END = [[
 echo "moorage: --sif needs the plugin, which node $SLURMD_NODENAME has not loaded; \
 the script did not run. Tell the administrators" >&2
 exit 125
@@ -251,10 +250,23 @@ end
 local function check_binds(text)
     for bind in (text .. ","):gmatch("([^,]*),") do
         local options = bind:match("^[^:]+:[^:]*:(.*)$")
-        if bind == "" or bind:find("^:") or (options and options ~= "ro" and options ~= "rw") then
+        if (":" .. bind .. ":"):find("::") or (options and options ~= "ro" and options ~= "rw") then
             refuse("sif-bind", text, "write SRC, SRC:DEST or SRC:DEST:ro, with commas between")
         end
     end
+end
+
+-- Burst buffer plugins read theirs after this, and only up to the first command.
+local function directives(script)
+    local found = {}
+    for line in script:gmatch("[^\n]+") do
+        if not line:find("^#") then
+            break
+        elseif line:find("^#%a") then
+            found[#found + 1] = line .. "\n"
+        end
+    end
+    return table.concat(found)
 end
 
 -- Whether the image is there and whole is for the node to say, with the user's rights.
@@ -277,8 +289,8 @@ local function check_image(image, job)
         slurm.log_user("%s", "moorage: --sif runs the whole script in the image, which has no "
             .. "srun; for a job of several steps, put --sif on each srun instead")
     end
-    if job.script:sub(1, #GUARD) ~= GUARD then
-        job.script = GUARD .. job.script
+    if job.script:sub(1, #GUARD_START) ~= GUARD_START then
+        job.script = GUARD_START .. directives(job.script) .. GUARD_END .. job.script
     end
 end
 

@@ -1,5 +1,6 @@
 """Checks what --sif needs of a node, by opening a container as a job would."""
 
+import contextlib
 import errno
 import os
 import re
@@ -9,10 +10,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from moorage.config import Containers
+from moorage.config import Containers, uid_of
 from moorage.doctor import files, patience
 from moorage.doctor.findings import Finding, Topic
 from moorage.doctor.host import Host
+from moorage.errors import MoorageError
+from moorage.protocol.image_cache import why_unfit
 from moorage.units import format_size
 
 CONTAINERS = Topic("containers")
@@ -38,7 +41,7 @@ def check(host: Host) -> Iterator[Finding]:
         return
     wanted = host.site.containers
     if wanted.staging == "enforce":
-        yield from _cache(host, wanted)
+        yield from _cache(host, wanted, host.site.cluster.slurmd_user)
     usual = (str(host.root / name) for name in _USUAL)
     runtime = wanted.runtime or next((path for path in usual if os.access(path, os.X_OK)), None)
     if runtime is None:
@@ -105,7 +108,7 @@ def _try_it(host: Host, runtime: str, setuid: bool) -> Finding:
     return CONTAINERS.error(f"{runtime} cannot run a container for a user: {ran.last_words}", fix)
 
 
-def _cache(host: Host, wanted: Containers) -> Iterator[Finding]:
+def _cache(host: Host, wanted: Containers, daemon_user: str) -> Iterator[Finding]:
     cache = Path(wanted.cache_dir.replace("%n", host.node))
     # The node daemon makes it.
     folder = next(path for path in (cache, *cache.parents) if os.path.exists(path))
@@ -113,6 +116,12 @@ def _cache(host: Host, wanted: Containers) -> Iterator[Finding]:
     if _SHARED.fullmatch(kind := _file_system(host, folder)):
         yield CONTAINERS.error(f"{cache} is on {kind}, but each node needs its own cache", move)
         return
+    # Only its owner can list it.
+    with contextlib.suppress(OSError, MoorageError):
+        if fault := why_unfit(cache, uid_of(daemon_user)):
+            fix = "give containers.cache_dir a folder of its own"
+            yield CONTAINERS.error(f"{cache} {fault}, so no image is staged", fix)
+            return
     try:
         os.getxattr(folder, "system.posix_acl_access")
     except OSError as error:

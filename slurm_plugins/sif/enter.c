@@ -53,6 +53,18 @@ static bool has(char **entries, const char *entry, size_t length)
 	return false;
 }
 
+/* What a task needs to know its rank, its peers and its devices, even with APPTAINER_CLEANENV. */
+static bool is_vital(const char *entry)
+{
+	static const char *const starts[] = {"SLURM", "PMI", "MOORAGE_", "CUDA_VISIBLE_DEVICES=",
+					     "ROCR_VISIBLE_DEVICES="};
+
+	for (size_t i = 0; i < sizeof(starts) / sizeof(*starts); i++)
+		if (!strncmp(entry, starts[i], strlen(starts[i])))
+			return true;
+	return false;
+}
+
 /* The runtime made the holder's from the first task's. Where this task differs, it stays so. */
 static void adopt_environment(const struct opening *opening)
 {
@@ -68,6 +80,9 @@ static void adopt_environment(const struct opening *opening)
 	for (char **entry = own; *entry; entry++)
 		if (!has(first, *entry, strlen(*entry) + 1) && strncmp(*entry, "PATH=", 5) &&
 		    strncmp(*entry, "LD_LIBRARY_PATH=", 16))
+			putenv(*entry);
+	for (char **entry = own; *entry; entry++)
+		if (is_vital(*entry) && !has(environ, *entry, strcspn(*entry, "=") + 1))
 			putenv(*entry);
 	setenv("PWD", order.workdir, 1);
 }

@@ -11,7 +11,6 @@
 #include <unistd.h>
 
 /* The daemon speaks at least once a second while a copy makes progress. */
-#define FIRST_WORD_MS 2000
 #define SILENCE_MS 10000
 
 /* From the SIF header, which is little-endian. */
@@ -91,7 +90,7 @@ char *staged_image(char *image)
 	daemon.fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 	if (!connect(daemon.fd, (struct sockaddr *)&address, sizeof(address)) &&
 	    send(daemon.fd, request, strlen(request), MSG_NOSIGNAL) > 0) {
-		for (int wait_ms = FIRST_WORD_MS; poll(&daemon, 1, wait_ms) > 0; wait_ms = SILENCE_MS) {
+		while (poll(&daemon, 1, SILENCE_MS) > 0) {
 			if ((size = recv(daemon.fd, answer, sizeof(answer) - 1, 0)) <= 0)
 				break;
 			answer[size] = '\0';

@@ -104,7 +104,7 @@ static void add_binds(void)
 	show(getenv("PMIX_SERVER_TMPDIR"));
 	show(order.script);
 	for (char *bind; (bind = strsep(&binds, ","));) {
-		if (!strncmp(bind, "~/", 2) && getenv("HOME"))
+		if (bind[0] == '~' && strchr("/:", bind[1]) && getenv("HOME"))
 			bind = text("%s%s", getenv("HOME"), bind + 1);
 		if (*bind)
 			add(text("--bind=%s", bind));

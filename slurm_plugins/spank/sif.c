@@ -5,6 +5,7 @@
 #include "moorage.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,7 +28,18 @@ static bool refuse(const char *reason)
 	return false;
 }
 
-/* job_submit.lua never sees a step. srun calls this once for each of a step's components. */
+/* job_submit.lua sees a heterogeneous job's components one by one, and only the first runs a script. */
+static bool allow_component(void)
+{
+	static char *first;
+
+	if (!first)
+		first = strdup(flags[SIF] ? flags[SIF] : "");
+	return !first || !flags[SIF] || !strcmp(first, flags[SIF]) ||
+	       refuse("the script runs in the first component; give the others' images to srun");
+}
+
+/* job_submit.lua never sees a step. sbatch and srun call this once for each component. */
 bool allow_image(void)
 {
 	static const char *const rivals[] = {"multi-prog", "bcast", "container"};
@@ -36,7 +48,7 @@ bool allow_image(void)
 	void *options = dlsym(RTLD_DEFAULT, "opt");
 
 	if (spank_context() != S_CTX_LOCAL)
-		return true;
+		return !strstr(program_invocation_short_name, "sbatch") || allow_component();
 	for (size_t i = 0; is_set && options && i < sizeof(rivals) / sizeof(*rivals); i++)
 		if (is_set(options, rivals[i]))
 			snprintf(rival, sizeof(rival), "cannot go with --%s", rivals[i]);
@@ -93,13 +105,18 @@ void launch_in_image(spank_t spank, const char *run_dir, const char *runtime, co
 	    spank_get_item(spank, S_JOB_STEPID, &step) || !dladdr(launcher, &plugin) ||
 	    !strrchr(plugin.dli_fname, '/'))
 		fail_task("the plugin", "cannot reach the task's command");
+	program = command[0];
+	if (!strncmp(program, STEP_GUARD, strlen(STEP_GUARD)))
+		program += strlen(STEP_GUARD);
+	/* salloc's shell, at a site that starts it on a node. It needs the host's srun. */
+	if (step == SLURM_INTERACTIVE_STEP) {
+		command[0] = program;
+		return;
+	}
 	snprintf(launcher, sizeof(launcher), "%.*s/" LAUNCHER,
 		 (int)(strrchr(plugin.dli_fname, '/') - plugin.dli_fname), plugin.dli_fname);
 	if (access(launcher, X_OK))
 		fail_task(launcher, "missing on this node");
-	program = command[0];
-	if (!strncmp(program, STEP_GUARD, strlen(STEP_GUARD)))
-		program += strlen(STEP_GUARD);
 	if (spank_getenv(spank, ALL_BINDS, binds, sizeof(binds)))
 		binds[0] = '\0';
 	snprintf(stepd, sizeof(stepd), "%d", getppid());

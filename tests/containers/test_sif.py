@@ -15,6 +15,7 @@ from tests.cluster import Job
 from tests.support import require, wait_for
 
 RUNTIME = ("squashfuse", "starter", plugins.LAUNCHER)
+INTERACTIVE_STEP = 0xFFFFFFFA
 SINGULARITY = "/opt/singularityce/bin/singularity"
 PYXIS = """
 #include <slurm/spank.h>
@@ -103,6 +104,28 @@ def test_script_and_tasks_run_in_the_image_as_they_were_given(start_cluster, ima
     assert cluster.out("srun", f"--sif={image.parent / 'root'}", "cat", "/marker") == "inside"
 
 
+def test_sites_and_users_habits_hold_with_an_image(start_cluster, image):
+    cluster = start_cluster(slurm_conf={"LaunchParameters": "use_interactive_step"})
+    sif = f"--sif={image}"
+    shell = cluster.work / "shell"
+    shell.write_text("#!/bin/sh\necho step $SLURM_STEP_ID >out; srun cat /marker >>out\n")
+    shell.chmod(0o755)
+    cluster.out("salloc", sif, env={"SHELL": str(shell)})
+    assert (cluster.work / "out").read_text() == f"step {INTERACTIVE_STEP}\ninside\n"
+
+    rank = ["sh", "-c", "echo $SLURM_PROCID$OTHER"]
+    clean = {"APPTAINER_CLEANENV": "1", "OTHER": "x"}
+    assert sorted(cluster.out("srun", "-N1", "-n2", sif, *rank, env=clean).split()) == ["0", "1"]
+
+    parts = submit(cluster, f"#!/bin/sh\n#SBATCH {sif}\n#SBATCH hetjob\n#SBATCH {sif}\ncat /marker")
+    parts.wait_log("inside")
+
+    # Where a burst buffer plugin looks: before the first command.
+    held = submit(cluster, "#!/bin/sh\n\n#BB_LUA size=1\ntrue\n#BB_LUA late", "--hold", sif)
+    script = cluster.out("scontrol", "write", "batch_script", held.id, "-")
+    assert script.partition("\necho")[0].splitlines()[2:] == ["#BB_LUA size=1"]
+
+
 def test_tasks_on_a_node_share_one_container_that_ends_with_them(cluster, image):
     say = "readlink /proc/self/ns/user; until [ -e stop ]; do sleep 0.05; done"
     job = cluster.sbatch(f"srun -n3 --sif={image} sh -c '{say}'", "-n3").wait_log("user:", 3)
@@ -114,7 +137,7 @@ def test_tasks_on_a_node_share_one_container_that_ends_with_them(cluster, image)
     wait_for(lambda: not processes_of(cluster, job), "the container to end")
 
 
-def test_image_that_had_to_be_unpacked_is_deleted_however_the_job_ends(
+def test_image_that_had_to_be_unpacked_is_deleted_when_its_job_ends_or_is_cancelled(
     start_cluster, image, public_python
 ):
     cluster = start_cluster(python=public_python)
@@ -279,6 +302,9 @@ def test_what_cannot_go_with_an_image_is_refused_at_submit(cluster, image):
             "cannot go with --multi-prog",
         ),
         (["srun", sif, "true", ":", "--sif=other.sif", "true"], "one srun has one image"),
+        (["sbatch", "--wrap=touch ran", ":", sif], "the script runs in the first component"),
+        (["sbatch", sif, "--wrap=touch ran", ":", "--sif=other.sif"], "in the first component"),
+        (["sbatch", sif, "--sif-bind=/a::ro", "--wrap=true"], "write SRC, SRC:DEST or"),
         (["sbatch", "--sif=", "--wrap=true"], "name an image"),
         (["sbatch", "--sif=docker://debian", "--wrap=true"], "with `apptainer pull`"),
         (["sbatch", "--sif-bind=/data", "--wrap=true"], "name the image"),

@@ -1,5 +1,7 @@
 """The node daemon's cache of images, under real jobs."""
 
+import contextlib
+import fcntl
 import hashlib
 import json
 import os
@@ -33,6 +35,11 @@ def stagings(cluster, node="n1"):
     return [json.loads(line) for line in lines if '"stage-image"' in line]
 
 
+def wait_until_durable(cluster, image, node="n1"):
+    index = cache_of(cluster, node) / "index.json"
+    wait_for(lambda: name_of(image).removesuffix(".sif") in index.read_text(), "the index")
+
+
 def variant(image, path, tail):
     """The same file system under another digest."""
     path.write_bytes(image.read_bytes() + tail)
@@ -51,7 +58,10 @@ def test_a4_many_nodes_start_one_image_at_once_with_one_copy_each(start_cluster,
     original = variant(image, shared / "a.sif", b"")
     steps = f"srun --overlap -n12 --sif={original} sh -c 'echo $SINGULARITY_CONTAINER' &"
     # With a lock on the shared file or its folder, every node would wait for this one.
-    with subprocess.Popen(["flock", original, "flock", shared, "cat"], stdin=subprocess.PIPE):
+    with contextlib.ExitStack() as held:
+        for path in (original, shared):
+            held.callback(os.close, fd := os.open(path, os.O_RDONLY))
+            fcntl.flock(fd, fcntl.LOCK_EX)
         job = cluster.sbatch(f"{steps} {steps} wait", "-N6").wait("COMPLETED")
 
     nodes = cluster.sandbox.layout.nodes
@@ -59,6 +69,7 @@ def test_a4_many_nodes_start_one_image_at_once_with_one_copy_each(start_cluster,
         4 * [str(cache_of(cluster, n) / name_of(image)) for n in nodes]
     )
     for node in nodes:
+        wait_until_durable(cluster, image, node)
         assert {path.name for path in cache_of(cluster, node).iterdir()} == {
             name_of(image),
             "index.json",
@@ -67,6 +78,7 @@ def test_a4_many_nodes_start_one_image_at_once_with_one_copy_each(start_cluster,
     assert list(shared.iterdir()) == [original]
 
 
+@pytest.mark.one_release
 def test_copy_is_shared_only_with_users_who_can_read_the_same_bytes(
     start_cluster, image, public_python
 ):
@@ -104,6 +116,7 @@ def test_copy_is_shared_only_with_users_who_can_read_the_same_bytes(
     assert subprocess.run(["test", "-w", copy], **as_user("daemon")).returncode != 0
 
 
+@pytest.mark.one_release
 def test_rebuilt_image_is_staged_afresh_and_a_restart_keeps_the_cache(start_cluster, image):
     cluster = start_cluster(1)
     path = variant(image, cluster.work / "a.sif", b"1")
@@ -113,6 +126,7 @@ def test_rebuilt_image_is_staged_afresh_and_a_restart_keeps_the_cache(start_clus
     second = runs_from(cluster, path)
     assert (second != first, second.endswith(name_of(path))) == (True, True)
 
+    wait_until_durable(cluster, path)
     (cache_of(cluster) / "draft-left").touch()
     cluster.restart("node.n1")
     wait_for(lambda: runs_from(cluster, path) == second, "the daemon")
@@ -123,6 +137,7 @@ def test_rebuilt_image_is_staged_afresh_and_a_restart_keeps_the_cache(start_clus
 
 
 @pytest.mark.lasts(20)
+@pytest.mark.one_release
 def test_cache_stays_within_its_bound_and_keeps_what_runs(start_cluster, image):
     room = f"{5 * image.stat().st_size // 2048}K"
     cluster = start_cluster(
@@ -142,12 +157,16 @@ def test_cache_stays_within_its_bound_and_keeps_what_runs(start_cluster, image):
     older.finish()
 
 
+@pytest.mark.one_release
 def test_image_runs_where_it_lies_when_staging_cannot_help(start_cluster, image):
     cluster = start_cluster(1)
-    cache_of(cluster).write_text("not a folder")
+    cache_of(cluster).mkdir(0o755)
+    for name in ("draft-paper", "thesis"):
+        (cache_of(cluster) / name).touch()
     assert runs_from(cluster, image) == str(image)
-    assert stagings(cluster)[-1]["outcome"] == "failed"
-    cache_of(cluster).unlink()
+    assert "holds other files, such as 'thesis'" in stagings(cluster)[-1]["error"]
+    assert (cache_of(cluster) / "draft-paper").exists()
+    assert cache_of(cluster).stat().st_mode & 0o777 == 0o755
 
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
         client.connect(str(cluster.sandbox.layout.path("run", "n1", "images.sock")))
@@ -160,6 +179,7 @@ def test_image_runs_where_it_lies_when_staging_cannot_help(start_cluster, image)
     assert runs_from(cluster, image) == str(image)
 
 
+@pytest.mark.one_release
 def test_observing_site_copies_nothing(start_cluster, image):
     cluster = start_cluster(1, site={"containers": {"staging": "observe"}})
 

@@ -1,6 +1,7 @@
 """The checks of a node's hardware and system, on made-up /sys and /proc trees."""
 
 import errno
+import getpass
 import os
 import socket
 import threading
@@ -125,6 +126,17 @@ def test_a_runtime_that_is_absent_broken_or_without_namespaces(public_folder):
         alarms(host, "containers"),
         f"error...refused for {patience.ordinary_user()[0]}...sysctl user.max_user_namespaces=",
     )
+
+
+def test_an_image_cache_needs_a_folder_of_its_own(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "scratch").chmod(0o1777)
+    site = {
+        "cluster": {"slurmd_user": getpass.getuser()},
+        "containers": {"staging": "enforce", "cache_dir": f"{tmp_path}/scratch"},
+    }
+    found = alarms(made_up(tmp_path, site), "containers")
+    assert_says(found[:1], "error...scratch can be written by other users")
 
 
 def test_an_image_cache_must_not_be_shared(tmp_path):

@@ -4,7 +4,6 @@ can read the same bytes themselves."""
 import contextlib
 import fcntl
 import os
-import re
 import shutil
 import signal
 import struct
@@ -21,8 +20,8 @@ from moorage.config import Containers
 from moorage.daemons import audit
 from moorage.daemons.node.images.source import StagingError
 from moorage.policies.staging import Bounds, Staged, make_room
+from moorage.protocol.image_cache import OWN_FILE, why_unfit
 
-_OURS = re.compile(r"[0-9a-f]{64}\.sif|draft-\w+")
 # From telling a task of an image until it has it open.
 _PROMISE_S = 3
 # Slurm drains a node whose spool is full, and that may be on this disk.
@@ -48,9 +47,11 @@ class Cache:
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder, threading.Lock()
         self._drafts: list[tuple[int, int]] = []
-        folder.mkdir(parents=True, exist_ok=True)
-        if folder.stat().st_uid != os.geteuid():
-            raise StagingError(f"{folder} belongs to another user")
+        folder.mkdir(0o711, parents=True, exist_ok=True)
+        if fault := why_unfit(folder, os.geteuid()):
+            raise StagingError(f"{folder} {fault}; give containers.cache_dir a folder of its own")
+        # Those that a crash could still spoil, which the index therefore leaves out.
+        self._unsynced: set[str] = set()
         folder.chmod(0o711)
         try:
             images = msgspec.json.decode((folder / "index.json").read_bytes(), type=_Index).images
@@ -60,7 +61,7 @@ class Cache:
             digest: each for digest, each in images.items() if self._is_whole(digest, each)
         }
         for path in folder.iterdir():
-            if _OURS.fullmatch(path.name) and path.stem not in self._images:
+            if OWN_FILE.fullmatch(path.name) and path.stem not in self._images:
                 path.unlink()
 
     def find(self, uid: int, identity: str) -> Path | None:
@@ -98,12 +99,21 @@ class Cache:
 
     def publish(self, draft: IO[bytes], digest: str, uid: int, identity: str) -> Path:
         draft.flush()
-        os.fsync(draft.fileno())
         with self._lock:
             if digest not in self._whole_images():
                 os.link(draft.name, self._path(digest))
                 self._images[digest] = _Image(draft.tell())
+                self._unsynced.add(digest)
             return self._admit(digest, uid, identity)
+
+    def make_durable(self, path: Path) -> None:
+        """After its tasks have started, since they need not wait for the disk."""
+        if path.stem in self._unsynced:
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                os.fsync(file.fileno())
+                with self._lock:
+                    self._unsynced.discard(path.stem)
+                    self._write_index()
 
     def _path(self, digest: str) -> Path:
         return self._folder / f"{digest}.sif"
@@ -165,9 +175,10 @@ class Cache:
     def _write_index(self) -> None:
         """Without it, the images are copied again after a restart."""
         draft = self._folder / "draft-index"
+        durable = {name: each for name, each in self._images.items() if name not in self._unsynced}
         with contextlib.suppress(OSError):
             draft.touch(0o600)
-            draft.write_bytes(msgspec.json.encode(_Index(1, self._images)))
+            draft.write_bytes(msgspec.json.encode(_Index(1, durable)))
             draft.replace(self._folder / "index.json")
 
 

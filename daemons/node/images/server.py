@@ -9,6 +9,7 @@ import contextlib
 import re
 import socket
 import struct
+import time
 from pathlib import Path
 
 from moorage.daemons.node.images.source import User
@@ -20,6 +21,8 @@ _REQUEST = re.compile(rb"1 (\d{1,19}) (-?\d{1,19}) (/[^\0]*)")
 _REQUEST_BYTES = 4200
 _REQUEST_S = 5
 _TICK_S = 1
+# The task then runs its image where it lies, and the copy goes on for later ones.
+_LONGEST_WAIT_S = 60
 _SO_PEERGROUPS = 59
 # The most that Python's getsockopt reads: 256 groups.
 _GROUPS_BYTES = 1024
@@ -34,9 +37,11 @@ async def serve_images(path: Path, stager: Stager) -> None:
         user = User(peer.uid, peer.gid, _groups_of(sock))
         if not (staging := stager.stage(user, request[3], "a task starts")):
             return
-        told_bytes = -1
+        told_bytes, give_up = -1, time.monotonic() + _LONGEST_WAIT_S
         while not staging.outcome.done():
-            if staging.read_bytes != told_bytes or staging.is_syncing:
+            if time.monotonic() > give_up:
+                return
+            if staging.read_bytes != told_bytes:
                 told_bytes = staging.read_bytes
                 sock.send(b".", socket.MSG_NOSIGNAL)
             await asyncio.wait([staging.outcome], timeout=_TICK_S)

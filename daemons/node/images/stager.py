@@ -33,7 +33,6 @@ class Copy:
 class Staging:
     outcome: "asyncio.Future[Copy | None]"
     read_bytes: int = 0
-    is_syncing: bool = False
 
 
 @dataclass
@@ -62,6 +61,8 @@ class Stager:
                     copy = self._try(user, path, staging, why, job)
                 finally:
                     outcome.set_result(copy)
+                if copy:
+                    self._open_cache().make_durable(copy.path)
 
             threading.Thread(target=work, daemon=True).start()
         return self._under_way.get(key)
@@ -69,15 +70,20 @@ class Stager:
     def prepare(self, orders: Iterable[ImageOrder]) -> None:
         """Act on those of the planner's orders that are new."""
         earlier, self._prepared = self._prepared, frozenset(orders)
+        loop = asyncio.get_running_loop()
         for order in self._prepared - earlier:
-            try:
-                entry = pwd.getpwuid(order.uid)
-            except KeyError:
-                continue
-            groups = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
-            path = entry.pw_dir + order.path[1:] if order.path.startswith("~/") else order.path
-            user = User(order.uid, entry.pw_gid, groups)
-            self.stage(user, os.fsencode(path), "an urgent job is coming", order.job)
+            # A slow directory service must not hold up the victims' notices.
+            threading.Thread(target=self._look_up, args=(order, loop), daemon=True).start()
+
+    def _look_up(self, order: ImageOrder, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            entry = pwd.getpwuid(order.uid)
+        except KeyError:
+            return
+        user = User(order.uid, entry.pw_gid, tuple(os.getgrouplist(entry.pw_name, entry.pw_gid)))
+        path = entry.pw_dir + order.path[1:] if order.path.startswith("~/") else order.path
+        why = "an urgent job is coming"
+        loop.call_soon_threadsafe(self.stage, user, os.fsencode(path), why, order.job)
 
     def _try(
         self, user: User, path: bytes, staging: Staging, why: str, job: str | None
@@ -144,5 +150,4 @@ class Stager:
                 draft.write(block)
 
             digest = source.digest(copy)
-            staging.is_syncing = True
             return cache.publish(draft, digest, uid, source.identity), True
