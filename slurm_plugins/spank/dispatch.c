@@ -22,8 +22,10 @@ static bool submitting(void)
 
 HOOK(init)
 {
-	if (submitting())
+	if (submitting()) {
 		forget_outer_job();
+		recall_own_job();
+	}
 	register_flags(spank);
 	return ESPANK_SUCCESS;
 }

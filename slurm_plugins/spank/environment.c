@@ -80,6 +80,11 @@ static void export_file(spank_t spank, const struct step *step, const char *vari
 
 void export_environment(spank_t spank, const struct step *step)
 {
+	char restarts[16];
+
+	snprintf(restarts, sizeof(restarts), "%u", step->restarts);
+	if (step->restarts)
+		spank_setenv(spank, "MOORAGE_FLAG_RESTARTS", restarts, 1);
 	if (flags[CKPT_DIR])
 		export_directory(spank, flags[CKPT_DIR]);
 	if (step->recorded)

@@ -43,6 +43,7 @@ const char *plugin_argument(int count, char **arguments, const char *name);
 
 /* submit.c */
 void forget_outer_job(void);
+void recall_own_job(void);
 void append_to_log(void);
 void nudge_planner(const char *host, const char *port);
 

@@ -33,7 +33,7 @@ void forget_outer_job(void)
 {
 	const char *entry;
 
-	if (is_step() || !find_variable(FLAG_VARIABLE))
+	if (is_step() || !(find_variable(FLAG_VARIABLE) || find_variable("MOORAGE_FLAG_")))
 		return;
 	for (int i = 0; JOB_VARIABLES[i]; i++) {
 		while ((entry = find_variable(JOB_VARIABLES[i]))) {
@@ -45,6 +45,18 @@ void forget_outer_job(void)
 				return;
 		}
 	}
+}
+
+/* Snakemake clears all SLURM_ variables but the job's id before it calls srun. */
+void recall_own_job(void)
+{
+	const char *directory = getenv("MOORAGE_FLAG_DIR");
+	const char *restarts = getenv("MOORAGE_FLAG_RESTARTS");
+
+	if (is_step() && directory)
+		setenv(FLAG_VARIABLE "ckpt_dir", directory, 0);
+	if (is_step() && restarts)
+		setenv("SLURM_RESTART_COUNT", restarts, 0);
 }
 
 /*

@@ -35,6 +35,23 @@ def test_array_elements_never_share_a_folder(cluster, pattern, expected):
         assert element.log.strip() == expected.format(index)
 
 
+def test_step_keeps_its_folder_and_attempt_when_slurms_variables_are_cleared(cluster):
+    script = """
+    if [ -z "$SLURM_RESTART_COUNT" ]; then echo up; exec sleep 3000; fi
+    unset $(compgen -v SLURM_ | grep -vx -e SLURM_JOB_ID -e SLURM_CONF)
+    srun sh -c 'echo "step $SLURM_RESTART_COUNT $MOORAGE_CKPT_DIR $MOORAGE_NOTICE_FILE"'
+    sbatch --wait -o inner --wrap='env | grep -c ^MOORAGE_CKPT_DIR; true'
+    """
+    job = cluster.sbatch(script, "--ckpt-dir=ckpt").wait_log("up")
+    cluster.out("scontrol", "requeue", job.id)
+    job.wait("PENDING")
+    cluster.out("scontrol", "update", f"JobId={job.id}", "StartTime=now+3")
+    job.wait("COMPLETED")
+    assert f"step 1 {job.folder}/ckpt " in job.log
+    assert f"/jobs/{job.id}.1/notice.json" in job.log
+    assert (job.folder / "inner").read_text() == "0\n"
+
+
 def test_flags_reach_a_job_that_exports_nothing(cluster):
     job = cluster.sbatch("echo $MOORAGE_CKPT_DIR", "--export=NONE", "--ckpt-dir=~/c")
 
