@@ -42,7 +42,13 @@ add_moorage() {
         if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then break; fi
     done
     step "installing Moorage${1:+ with $1}"
-    "$python" -m venv /opt/moorage
+    if [ -x /opt/moorage/bin/moorage ]; then
+        # The base is an image of ours, and pip would keep other code that has the same version.
+        /opt/moorage/bin/pip uninstall --yes --disable-pip-version-check moorage
+    else
+        "$python" -m venv /opt/moorage
+    fi
+    touch /opt/moorage/pyvenv.cfg
     set -- "$(echo /mnt/moorage-*.whl)${1:+[$1]}"
     if [ -f /mnt/requirements.txt ]; then set -- "$@" --requirement /mnt/requirements.txt; fi
     # pip owns nothing as another user, and fakeroot would slow its every look at a file.
@@ -51,8 +57,10 @@ add_moorage() {
     # The image is read-only, so what is not compiled now is compiled at every start. Packages hold
     # samples for other Pythons, which do not compile.
     step "compiling bytecode"
-    env -u LD_PRELOAD /opt/moorage/bin/python -m compileall -qq -j 0 -x '/tests/' \
-        --invalidation-mode unchecked-hash /opt/moorage/lib || true
+    find /opt/moorage/lib -name '*.py' -newer /opt/moorage/pyvenv.cfg ! -path '*/tests/*' \
+        ! -path '*/testing/_internal/*' -print0 |
+        env -u LD_PRELOAD xargs -0 -r -n 500 -P "$(nproc)" /opt/moorage/bin/python -m compileall \
+            -qq --invalidation-mode unchecked-hash || true
 }
 
 tidy() {

@@ -16,7 +16,10 @@ _REMOTE = re.compile(r"(docker|oras|library)://([\w.:/@+-]+)", re.ASCII)
 _SIF_MAGIC = b"SIF_MAGIC"
 _CHOICES = f"give a SIF, a folder, a tarball, docker://NAME or `{SYSTEM}`"
 # What mmdebstrap copies from the system, or is told by it.
-_BORROWED = ("apt/sources.list", "apt/apt.conf.d/99mmdebstrap", "resolv.conf", "hostname")
+_BORROWED = (
+    *("apt/sources.list", "apt/apt.conf.d/99mmdebstrap", "dpkg/dpkg.cfg.d/99mmdebstrap"),
+    *("resolv.conf", "hostname"),
+)
 
 
 def can_bootstrap() -> bool:
@@ -37,6 +40,8 @@ def head(base: str, workshop: Workshop) -> str:
         _unpack(_bootstrap(workshop), place, workshop)
         for name in _BORROWED:
             (place / "etc" / name).write_text("")
+        for listed in (place / "etc/apt/sources.list.d").glob("*"):
+            listed.unlink()
     elif (kind := _kind(base)) == "tarball":
         _unpack(Path(base).absolute(), place, workshop)
     else:
@@ -95,7 +100,8 @@ def _bootstrap(workshop: Workshop) -> Path:
     # Root's would mount /dev in the scratch folder, where a kill could leave it to be deleted.
     apart = ["unshare", "--mount"] if os.geteuid() == 0 else []
     tarball = folder / "base.tar"
-    argv = ["mmdebstrap", "--variant=apt", f"--aptopt={folder / 'apt.conf'}", settings.codename()]
+    argv = ["mmdebstrap", "--variant=apt", "--dpkgopt=force-unsafe-io"]
+    argv += [f"--aptopt={folder / 'apt.conf'}", settings.codename()]
     doing = (
         "make a base" if apart else "make a base (a user needs fakechroot, or subuids and uidmap)"
     )

@@ -67,7 +67,7 @@ def build(
     runtime = runtime or in_image.find_runtime()
     base, body = _definition(recipe)
     with _draft(output, replace) as draft, workshop.opened(tell, verbose=verbose) as shop:
-        argv = _builder(runtime) if body else [runtime, "build"]
+        argv = _builder(runtime, runs_post=bool(body))
         argv += _compression(recipe.compression, runtime, shop)
         argv += _lend(recipe, shop) if body else []
         (shop.folder / "image.def").write_text(bases.head(base, shop) + body)
@@ -186,10 +186,9 @@ def _requirement(line: str, loan: Loan) -> str:
     return loan.lend(Path(line)).as_uri()
 
 
-def _builder(runtime: str) -> list[str]:
-    """The command that can run %post as this user."""
+def _builder(runtime: str, *, runs_post: bool) -> list[str]:
     if os.geteuid():
-        return [runtime, "build", "--fakeroot"]
+        return [runtime, "build", *["--fakeroot"] * runs_post]
     held = re.search(r"^CapPrm:\s*(\w+)", Path("/proc/self/status").read_text(), re.MULTILINE)
     last = int(Path("/proc/sys/kernel/cap_last_cap").read_text())
     if held and int(held[1], 16) == (2 << last) - 1:
@@ -200,6 +199,9 @@ def _builder(runtime: str) -> list[str]:
 def _try_out(image: Path, kind: str, runtime: str, shop: Workshop) -> dict[str, str]:
     shop.tell("trying it out")
     argv: list[str | Path] = [runtime, "--silent", "exec", "--no-privs", "--cleanenv", "--contain"]
+    if not in_image.can_mount():
+        # SingularityCE unpacks by itself, and has no such flag.
+        argv = ["env", "APPTAINER_UNSQUASH=true", *argv]
     if kind == "base":
         shop.run("run the new image", [*argv, image, "/bin/sh", "-c", ":"])
         return {}

@@ -1,7 +1,8 @@
 """As root, runs a command in a user namespace where every id is itself: own_namespace.py CMD...
 
-The runtime asks for every capability for %post, and root in a container lacks some. In a namespace
-of its own it has them all, over the build's own mounts. `unshare` would need newuidmap for this.
+The runtime asks for every capability to unpack a SIF or run %post, and root in a container lacks
+some. In a namespace of its own it has them all, over the build's own mounts. `unshare` would need
+newuidmap for this.
 """
 
 import ctypes

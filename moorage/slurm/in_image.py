@@ -13,12 +13,14 @@ import io
 import os
 import re
 import shutil
+import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from moorage import config
 from moorage.config import Config
 from moorage.errors import MoorageError
+from moorage.units import printable
 
 PYTHON = "/opt/moorage/bin/python"
 HOST_ROOT = "/host"
@@ -41,6 +43,19 @@ def find_runtime(site: Config | None = None) -> str:
         if found := shutil.which(name):
             return found
     raise MoorageError("neither apptainer nor singularity is on PATH; install one of them")
+
+
+def can_mount() -> bool:
+    """Whether this user's runtime can mount a SIF. If not, it has to be unpacked."""
+    return os.geteuid() == 0 or os.access("/dev/fuse", os.R_OK | os.W_OK)
+
+
+def unpack(runtime: str, image: Path, folder: Path) -> None:
+    argv = [runtime, "--silent", "build", "--sandbox", "--fix-perms", str(folder), str(image)]
+    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode != 0:
+        said = printable(done.stderr.decode(errors="replace").strip(), 400)
+        raise MoorageError(f"cannot unpack {image}: {said}")
 
 
 def command(
