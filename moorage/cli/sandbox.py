@@ -27,13 +27,17 @@ def up(
         Path | None,
         typer.Option("--config", metavar="FILE", help="Site policy to lay over the sandbox's own."),
     ] = None,
+    image: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Run Moorage's daemons in this runtime image."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Start a cluster on loopback. You may be urgent in it, and every job is preemptible."""
     from moorage.sandbox.cluster import Sandbox
 
     site = config.read_table(config_path) if config_path else {}
-    sandbox = Sandbox.up(folder, nodes, site=site)
+    sandbox = Sandbox.up(folder, nodes, site=site, runtime_image=image)
     if as_json:
         print_json({"directory": str(sandbox.folder), "nodes": sandbox.layout.nodes})
     else:

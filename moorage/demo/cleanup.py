@@ -32,11 +32,12 @@ class Cleanup:
         try:
             yield folder
         except Exception as error:
-            keep = keep or not isinstance(error, BrokenPipeError)
+            has_logs = any(folder.iterdir())
+            keep = has_logs and (keep or not isinstance(error, BrokenPipeError))
             raise
         finally:
             self._shielded = True
-            if not keep:
+            if not keep and wanted is None:
                 shutil.rmtree(folder, ignore_errors=True)
             for number, handler in before.items():
                 signal.signal(number, handler)

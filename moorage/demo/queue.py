@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moorage.demo import logs, workload
-from moorage.demo.workload import Task
+from moorage.demo.workload import Container, Task
 from moorage.errors import MoorageError
 from moorage.policies.cluster import Job
 from moorage.protocol.job import DIRECTORY_VARIABLE
@@ -35,18 +35,21 @@ class Entry:
 
 
 class Queue:
-    def __init__(self, sandbox: Sandbox, name: str) -> None:
+    def __init__(self, sandbox: Sandbox, name: str, container: Container | None = None) -> None:
         # Under the sandbox's own short path, which needs no quoting in a script.
         self.folder = sandbox.layout.path(name)
         self.folder.mkdir()
         self.commands = Commands(sandbox.environment())
         self.entries: dict[str, Entry] = {}
         self._queries = Queries(self.commands)
-        self._sandbox = sandbox
+        self._sandbox, self._container = sandbox, container
 
     def submit(self, task: Task, flags: Sequence[str] = (), *, paced: bool = True) -> None:
         script = self._file(task, "sh")
-        script.write_text(workload.script(task, self.folder, paced=paced))
+        container = self._container
+        script.write_text(workload.script(task, self.folder, paced=paced, container=container))
+        if container and not task.enters_by_srun:
+            flags = [*flags, *container.flags]
         commands, checkpoints = self.commands, str(self._file(task, "ckpt"))
         if task.checkpoints and self._sandbox.layout.with_moorage:
             flags = [*flags, f"--ckpt-dir={checkpoints}"]
@@ -86,6 +89,11 @@ class Queue:
     def output(self, task: Task) -> str:
         path = self._file(task, "out")
         return path.read_text(errors="replace") if path.exists() else ""
+
+    def places(self, task: Task) -> list[str]:
+        """Where each task of each attempt ran."""
+        path = self._file(task, "places")
+        return path.read_text().splitlines() if path.exists() else []
 
     def _file(self, task: Task, suffix: str) -> Path:
         return self.folder / f"{task.name}.{suffix}"

@@ -46,6 +46,7 @@ class Report(msgspec.Struct, frozen=True):
     slurm: Outcome
     unbroken: Mapping[str, str | None]
     wall_s: float
+    images: Mapping[str, str] | None = None
 
 
 def outcome_of(queue: Queue) -> Outcome:

@@ -19,14 +19,18 @@ _INSTALL = """install the `demo` extra the way you installed Moorage:
 def check() -> None:
     if missing := [name for name in ("torch", "mpi4py") if find_spec(name) is None]:
         raise MoorageError(f"the demo needs {' and '.join(missing)}; {_INSTALL}")
-    for name in ("munged", "slurmctld", "slurmd", "sbatch", "srun"):
-        files.program(name)
+    check_slurm()
     # mpi4py's wheels install without an MPI, and look for one on import.
     loaded = subprocess.run(
         [sys.executable, "-P", "-c", _LOAD_MPI], capture_output=True, check=False
     )
     if loaded.returncode != 0:
         raise MoorageError(f"mpi4py finds no MPI library; {_MPI_PACKAGES}")
+
+
+def check_slurm() -> None:
+    for name in ("munged", "slurmctld", "slurmd", "sbatch", "srun"):
+        files.program(name)
 
 
 def check_launcher(environment: Mapping[str, str]) -> None:

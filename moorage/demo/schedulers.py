@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Protocol
 
 from moorage import config
+from moorage.demo.images import Images
 from moorage.demo.queue import Queue
 from moorage.demo.scene import Moment, Scene
-from moorage.demo.workload import DEADLINE_S, NODES, URGENT
+from moorage.demo.whereabouts import Whereabouts
+from moorage.demo.workload import DEADLINE_S, NODES, URGENT, Container
 from moorage.protocol.questions import AskPlan, Quote, ask
 from moorage.sandbox.cluster import Sandbox
 from moorage.sandbox.files import PARTITION
+from moorage.slurm import in_image
 from moorage.slurm.actions import RELEASE_S, Actions
 
 # The planner keeps its events, so watching it can be slow enough to stay out of its way.
@@ -24,6 +27,8 @@ class Scheduler(Protocol):
 
     def up(self, folder: Path) -> Sandbox: ...
 
+    def container(self, sandbox: Sandbox) -> Container | None: ...
+
     def attend(self, sandbox: Sandbox, queue: Queue, scene: Scene, *, now: bool = False) -> None:
         """Called at every look, to add to the scene. With `now`, nothing may be put off."""
 
@@ -33,15 +38,22 @@ class Moorage:
     title = "Moorage"
     urgent_flags: tuple[str, ...] = (f"--urgent={DEADLINE_S}s",)
 
-    def __init__(self) -> None:
+    def __init__(self, images: Images | None, whereabouts: Whereabouts) -> None:
+        self._images, self._whereabouts = images, whereabouts
         self._asked_at = 0.0
 
     def up(self, folder: Path) -> Sandbox:
-        return Sandbox.up(folder, NODES)
+        image = self._images.runtime if self._images else None
+        return Sandbox.up(folder, NODES, runtime_image=image)
+
+    def container(self, sandbox: Sandbox) -> Container | None:
+        return Container(flags=(f"--sif={self._images.workload}",)) if self._images else None
 
     def attend(self, sandbox: Sandbox, queue: Queue, scene: Scene, *, now: bool = False) -> None:
         if not now and time.monotonic() < self._asked_at + _ASK_EVERY_S:
             return
+        if self._images:
+            self._whereabouts.look_at_daemons(sandbox)
         if URGENT.name not in queue.entries:
             question = AskPlan(URGENT.nodes, DEADLINE_S)
             scene.quote = ask(config.load(sandbox.config_path), question, Quote)
@@ -57,7 +69,8 @@ class Slurm:
     title = "Slurm alone"
     urgent_flags: tuple[str, ...] = ("--partition=urgent",)
 
-    def __init__(self) -> None:
+    def __init__(self, images: Images | None) -> None:
+        self._images = images
         self._preemptions: dict[str, int] = {}
 
     def up(self, folder: Path) -> Sandbox:
@@ -69,6 +82,13 @@ class Slurm:
             "PartitionName=urgent": f"{nodes} PriorityTier=2 PreemptMode=OFF",
         }
         return Sandbox.up(folder, NODES, slurm_conf=preemption, with_moorage=False)
+
+    def container(self, sandbox: Sandbox) -> Container | None:
+        if not self._images:
+            return None
+        runtime = (in_image.find_runtime(), "--silent", "exec", "--no-privs")
+        bind = in_image.mount(sandbox.folder.resolve())
+        return Container(wrapper=(*runtime, *bind, str(self._images.workload)))
 
     def attend(self, sandbox: Sandbox, queue: Queue, scene: Scene, *, now: bool = False) -> None:
         urgent = queue.entries.get(URGENT.name)

@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from moorage.demo import report, requirements, workload
+from moorage.demo import images, report, requirements, workload
 from moorage.demo.cleanup import Cleanup
 from moorage.demo.queue import Queue
 from moorage.demo.report import Outcome, Report
 from moorage.demo.scene import Moment, Scene
 from moorage.demo.schedulers import Moorage, Scheduler, Slurm
 from moorage.demo.views import View
+from moorage.demo.whereabouts import Whereabouts
 from moorage.demo.workload import BACKFILL, BATCH, URGENT, URGENT_AT_STEP
 from moorage.errors import MoorageError
 from moorage.sandbox.cluster import Sandbox
@@ -18,29 +19,36 @@ from moorage.sandbox.cluster import Sandbox
 _LOOK_S = 0.2
 
 
-def tell(folder: Path | None, view: View) -> None:
+def tell(folder: Path | None, view: View, wanted: images.Wanted | None = None) -> None:
     """Raises if a check fails, once the figures are out."""
-    began = time.monotonic()
-    requirements.check()
-    cleanup, moorage, slurm = Cleanup(), Moorage(), Slurm()
+    if wanted:
+        requirements.check_slurm()
+    else:
+        requirements.check()
+    cleanup, whereabouts = Cleanup(), Whereabouts()
     with cleanup.workspace(folder) as root:
+        used = images.obtain(wanted) if wanted else None
+        ready = images.runnable(used, root) if used else None
+        began = time.monotonic()
+        moorage, slurm = Moorage(ready, whereabouts), Slurm(ready)
         view.introduce()
         first = Scene(f"1 of 3: under {moorage.title}")
         with cleanup.sandbox(root / moorage.name), view.watching(first):
-            ours = _play(moorage, moorage.up(root / moorage.name), first, view)
+            ours = _play(moorage, moorage.up(root / moorage.name), first, view, whereabouts)
 
         with cleanup.sandbox(root / slurm.name):
             second = Scene(f"2 of 3: under {slurm.title}")
             with view.watching(second):
                 sandbox = slurm.up(root / slurm.name)
-                theirs = _play(slurm, sandbox, second, view)
+                theirs = _play(slurm, sandbox, second, view, whereabouts)
 
             third = Scene("3 of 3: every victim again, unbroken and unpaced")
             with view.watching(third):
                 victims = {victim.name for victim in ours.victims + theirs.victims}
-                unbroken = _run_unbroken(victims, sandbox, third, view)
+                unbroken = _run_unbroken(victims, slurm, sandbox, third, view, whereabouts)
 
         checks = report.checks(ours, theirs, unbroken)
+        checks += (whereabouts.check(),) if used else ()
         failed = [check.detail for check in checks if not check.passed]
         view.conclude(
             Report(
@@ -52,14 +60,17 @@ def tell(folder: Path | None, view: View) -> None:
                 slurm=theirs,
                 unbroken=unbroken,
                 wall_s=round(time.monotonic() - began, 1),
+                images={kind: str(path) for kind, path in vars(used).items()} if used else None,
             )
         )
         if failed:
             raise MoorageError(f"the demo failed: {'; '.join(failed)}")
 
 
-def _play(scheduler: Scheduler, sandbox: Sandbox, scene: Scene, view: View) -> Outcome:
-    queue = Queue(sandbox, "jobs")
+def _play(
+    scheduler: Scheduler, sandbox: Sandbox, scene: Scene, view: View, whereabouts: Whereabouts
+) -> Outcome:
+    queue = Queue(sandbox, "jobs", scheduler.container(sandbox))
     requirements.check_launcher(sandbox.environment())
     scene.nodes, scene.entries = sandbox.layout.nodes, queue.entries
 
@@ -83,18 +94,25 @@ def _play(scheduler: Scheduler, sandbox: Sandbox, scene: Scene, view: View) -> O
     command = " ".join(["sbatch", f"--nodes={URGENT.nodes}", *scheduler.urgent_flags])
     scene.add(Moment(queue.entries[URGENT.name].submitted_at, URGENT.name, command, True))
     follow(until=queue.is_done)
+    whereabouts.read_jobs(queue)
     return report.outcome_of(queue)
 
 
 def _run_unbroken(
-    names: Collection[str], sandbox: Sandbox, scene: Scene, view: View
+    names: Collection[str],
+    scheduler: Scheduler,
+    sandbox: Sandbox,
+    scene: Scene,
+    view: View,
+    whereabouts: Whereabouts,
 ) -> dict[str, str | None]:
-    queue = Queue(sandbox, "unbroken")
+    queue = Queue(sandbox, "unbroken", scheduler.container(sandbox))
     scene.nodes, scene.entries = sandbox.layout.nodes, queue.entries
     for task in BATCH + BACKFILL:
         if task.name in names:
             queue.submit(task, paced=False)
     _follow(queue, scene, view, until=queue.is_done)
+    whereabouts.read_jobs(queue)
     return {name: entry.log.result for name, entry in queue.entries.items()}
 
 

@@ -27,6 +27,19 @@ class Task:
     checkpoints: bool = False
     launcher: str = ""
 
+    @property
+    def enters_by_srun(self) -> bool:
+        """Else its whole script runs in the image, so that the urgent job's start counts that."""
+        return bool(self.launcher) and self != URGENT
+
+
+@dataclass(frozen=True)
+class Container:
+    """How jobs enter the workload image: by Moorage's flags, or by the runtime's own command."""
+
+    flags: tuple[str, ...] = ()
+    wrapper: tuple[str, ...] = ()
+
 
 # These fill the cluster.
 BATCH = (
@@ -44,21 +57,29 @@ BACKFILL = (
 URGENT = Task("urgent", "urgent", "sample", 4, 16, 5, launcher="srun --mpi=none")
 
 
-def script(task: Task, folder: Path, *, paced: bool) -> str:
-    """It is the same on both clusters; only sbatch's flags differ."""
-    program = f"{shlex.quote(sys.executable)} -P -m moorage.demo.jobs.{task.program}"
-    command = f"{task.launcher} {program} {task.name}.log --steps={task.steps}"
+def script(task: Task, folder: Path, *, paced: bool, container: Container | None = None) -> str:
+    """It is the same on both clusters, but for how it enters an image."""
+    python = "python" if container else shlex.quote(sys.executable)
+    command = f"{python} -P -m moorage.demo.jobs.{task.program} {task.name}.log"
+    command += f" --steps={task.steps}"
     if task.checkpoints:
         command += f" --save-every={SAVE_EVERY}"
     if paced:
         command += f" --step-s={STEP_S} --gate={GATE}"
-    return f"""#!/bin/sh
-#SBATCH --job-name={task.name} --nodes={task.nodes} --time={task.minutes}
-#SBATCH --chdir={folder} --output={task.name}.out --open-mode=append --requeue
-echo "$(date +%s.%N) start" >>{task.name}.log
+    if not container:
+        command = f"{task.launcher} {command}"
+    elif task.enters_by_srun:
+        command = f"{task.launcher} {shlex.join(container.flags + container.wrapper)} {command}"
+    body = f"""echo "$(date +%s.%N) start" >>{task.name}.log
 
 # All the nodes share a few cores: one thread a task, and no spinning while MPI waits.
 export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 OMPI_MCA_mpi_yield_when_idle=1
 export TMPDIR={folder}
 exec {command.strip()}
 """
+    if container and container.wrapper and not task.enters_by_srun:
+        body = f"exec {shlex.join([*container.wrapper, '/bin/sh', '-c', body])}\n"
+    return f"""#!/bin/sh
+#SBATCH --job-name={task.name} --nodes={task.nodes} --time={task.minutes}
+#SBATCH --chdir={folder} --output={task.name}.out --open-mode=append --requeue
+{body}"""

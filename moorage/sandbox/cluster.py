@@ -16,12 +16,14 @@ from pathlib import Path
 from typing import Self
 
 import msgspec
+import psutil
 
 from moorage import config
 from moorage.errors import BadInputError, MoorageError
 from moorage.protocol import questions
-from moorage.sandbox import files, supervisor
+from moorage.sandbox import files, image, supervisor
 from moorage.sandbox.files import Layout
+from moorage.slurm import in_image
 from moorage.slurm.commands import Commands, SlurmError
 from moorage.slurm.queries import Queries
 
@@ -68,6 +70,7 @@ class Sandbox:
         slurm_conf: Mapping[str, str] | None = None,
         etc: Mapping[str, str] | None = None,
         with_moorage: bool = True,
+        runtime_image: Path | None = None,
     ) -> Self:
         """`site` is laid over the sandbox's moorage.toml, and `slurm_conf` over its slurm.conf.
 
@@ -79,13 +82,16 @@ class Sandbox:
         config.from_table(files.site_table(site or {}), "--config")
         for name in ("munged", "slurmctld", "slurmd", "sbatch"):
             files.program(name)
+        if runtime_image and not runtime_image.exists():
+            raise BadInputError(f"--image={runtime_image}: no such file")
         folder = folder.absolute()
         # Other users' jobs must reach the sockets and the plugin.
         umask = os.umask(0o022)
         try:
             cls._clear(folder)
             names = tuple(f"n{number}" for number in range(1, nodes + 1))
-            layout = Layout(_short_path(folder), names, with_moorage)
+            image_path = str(runtime_image.absolute()) if runtime_image else None
+            layout = Layout(_short_path(folder), names, with_moorage, image=image_path)
             (folder / "sandbox.json").write_bytes(msgspec.json.encode(layout))
             sandbox = cls(folder)
             claims = _claim_ports(nodes + 2)
@@ -93,6 +99,8 @@ class Sandbox:
                 files.write_all(layout, list(claims), site or {}, slurm_conf or {})
                 for name, text in (etc or {}).items():
                     layout.path("etc", name).write_text(text)
+                if layout.image:
+                    image.prepare(layout)
                 sandbox._start_supervisor([claim.fileno() for claim in claims.values()])
                 sandbox._boot(controller_port=next(iter(claims)))
             except BaseException:
@@ -141,6 +149,17 @@ class Sandbox:
         """Of `munged`, `slurmctld`, `planner`, `slurmd.NODE` or `node.NODE`; 0 if it has ended."""
         return supervisor.request(self._control, supervisor.Find(daemon))
 
+    def daemon_pid(self, daemon: str) -> int:
+        """As `pid`, which in an image is that of the runtime above the daemon."""
+        pid = self.pid(daemon)
+        if not pid or not self._is_in_image(daemon):
+            return pid
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(pid).children():
+                if child.cmdline()[:1] == [in_image.PYTHON]:
+                    return child.pid
+        return 0
+
     def start(self, daemon: str, environment: Mapping[str, str] | None = None) -> None:
         kind, _, node = daemon.partition(".")
         run, etc = self.layout.path("run"), self.layout.path("etc")
@@ -156,6 +175,8 @@ class Sandbox:
             "planner": [*moorage, "planner"],
             "node": [*moorage, "node"],
         }[kind]
+        if self._is_in_image(daemon):
+            argv = image.command(self.layout, kind)
         # The plugin and the node daemon learn their node's name from this.
         variables = {**self.environment(), "SLURMD_NODENAME": node, **(environment or {})}
         # Slurm's daemons write their own logs, and print them too.
@@ -164,9 +185,10 @@ class Sandbox:
 
     def kill(self, daemon: str, number: int = signal.SIGKILL) -> None:
         """Signal a daemon, and wait for it to end."""
+        inner = self.daemon_pid(daemon)
         if pid := self.pid(daemon):
             os.kill(pid, number)
-        while self.pid(daemon):
+        while self.pid(daemon) or (inner and psutil.pid_exists(inner)):
             time.sleep(0.02)
 
     def down(self) -> None:
@@ -260,6 +282,9 @@ class Sandbox:
                 commands.run("scancel", *jobs)
             while time.monotonic() < give_up and commands.run("squeue", "--all", "--noheader"):
                 time.sleep(0.05)
+
+    def _is_in_image(self, daemon: str) -> bool:
+        return bool(self.layout.image) and daemon.partition(".")[0] in ("planner", "node")
 
     def _program(self, name: str) -> str:
         wrapper = self.layout.path("bin", name)

@@ -34,6 +34,8 @@ class Layout(msgspec.Struct, frozen=True):
     nodes: tuple[str, ...]
     with_moorage: bool
     version: int = 1
+    # The runtime image, if the daemons run in one.
+    image: str | None = None
 
     def path(self, *parts: str) -> Path:
         return Path(self.root, *parts)
@@ -50,8 +52,7 @@ def write_all(
         file.write(os.urandom(128))
     _write_slurm_conf(layout, ports, slurm_conf)
     _write_wrapper(layout, "moorage", f"exec {shlex.quote(sys.executable)} -P -m moorage")
-    if _host_address() != "127.0.0.1":
-        _keep_on_loopback(layout)
+    _wrap_slurm(layout)
     if layout.with_moorage:
         _install_moorage(layout, ports[1], site)
 
@@ -130,7 +131,7 @@ def _install_moorage(layout: Layout, port: int, site: Mapping[str, object]) -> N
         "node": {"run_dir": f"{root}/run/%n"},
         "containers": {"cache_dir": f"{root}/spool/%n/images"},
     }
-    table = _merged(table, fixed)
+    table = _merged(_merged(_unusual_runtime(), table), fixed)
     layout.path("etc", "moorage.toml").write_text(_toml(table))
     parsed = config.from_table(table, "the sandbox's configuration")
     plugin = layout.path("lib", "moorage.so")
@@ -138,6 +139,14 @@ def _install_moorage(layout: Layout, port: int, site: Mapping[str, object]) -> N
     layout.path("etc", "plugstack.conf").write_text(plugins.plugstack_line(plugin, parsed) + "\n")
     line = plugins.write_submit_module(layout.path("etc"), parsed)
     layout.path("etc", "job_submit.lua").write_text(line + "\n")
+
+
+def _unusual_runtime() -> dict[str, object]:
+    """The plugin looks in the system's own folders alone, where a user cannot install one."""
+    found = shutil.which("apptainer") or shutil.which("singularity") or ""
+    if re.fullmatch(r"/[^\s#]+", found) and not re.fullmatch(r"/usr(/local)?/bin/\w+", found):
+        return {"containers": {"runtime": found}}
+    return {}
 
 
 def site_table(site: Mapping[str, object]) -> dict[str, object]:
@@ -186,11 +195,16 @@ def _host_address() -> str | None:
         return None
 
 
-def _keep_on_loopback(layout: Layout) -> None:
-    shim = layout.path("lib", "loopback.so")
-    plugins.compile_library([Path(__file__).with_name("loopback.c")], shim)
-    for name in ("slurmctld", "slurmd", "srun", "salloc", "sattach"):
-        _write_wrapper(layout, name, f"LD_PRELOAD={shim} exec {shlex.quote(program(name))}")
+def _wrap_slurm(layout: Layout) -> None:
+    # Snakemake clears Slurm's variables before it calls srun, which would ask DNS for a cluster.
+    settings = {"srun": f"SLURM_CONF=${{SLURM_CONF:-{layout.path('etc', 'slurm.conf')}}} "}
+    if _host_address() != "127.0.0.1":
+        shim = layout.path("lib", "loopback.so")
+        plugins.compile_library([Path(__file__).with_name("loopback.c")], shim)
+        for name in ("slurmctld", "slurmd", "srun", "salloc", "sattach"):
+            settings[name] = f"{settings.get(name, '')}LD_PRELOAD={shim} "
+    for name, words in settings.items():
+        _write_wrapper(layout, name, f"{words}exec {shlex.quote(program(name))}")
 
 
 def _write_wrapper(layout: Layout, name: str, command: str) -> None:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from moorage.demo.jobs.place import place_of
+
 _LOOK_S = 0.05
 
 
@@ -20,6 +22,8 @@ class Steps:
         self._given = parser.parse_args()
         # Of the tasks of an srun, the first speaks for all.
         self._speaks = os.environ.get("SLURM_PROCID", "0") == "0"
+        with self._given.log.with_suffix(".places").open("a") as places:
+            places.write(place_of("self") + "\n")
 
     def paced(self, first: int = 0) -> Iterator[int]:
         """The steps from `first` on. Waiting stands in for the size of a real problem."""
