@@ -83,10 +83,10 @@ def _bootstrap(root, package):
 class System:
     """A host named head, with its own files, processes and loopback. `close` ends them all."""
 
-    def __init__(self, lower, folder):
+    def __init__(self, lower, folder, boot=_BOOT):
         namespaces = ("--mount", "--net", "--pid", "--uts", "--ipc", "--fork", "--kill-child")
         self._unshare = subprocess.Popen(
-            ["unshare", *namespaces, "bash", "-c", _BOOT, "boot", lower],
+            ["unshare", *namespaces, "bash", "-c", boot, "boot", lower],
             cwd=folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -1,0 +1,3 @@
+from tests.images.shelf import shelf
+
+__all__ = ["shelf"]
