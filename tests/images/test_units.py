@@ -1,5 +1,6 @@
 """The units of `moorage install --image`, run line by line on a plain Slurm."""
 
+import json
 import os
 import re
 import shutil
@@ -22,8 +23,11 @@ pytestmark = MARKS
 
 USER = "daemon"
 # This machine, with throw-away settings and state. A chroot would be denied user namespaces.
+# Changes stay in memory, since unmounting an overlay would sync the whole disk beneath it.
 BOOT = """
 set -e
+mount -t tmpfs tmpfs "$PWD"
+cd "$PWD"
 for name in etc var/lib var/log var/cache usr/local usr/sbin; do
     mkdir -p upper/$name work/$name
     mount -t overlay -o "lowerdir=/$name,upperdir=upper/$name,workdir=work/$name" overlay /$name
@@ -123,7 +127,8 @@ def test_units_run_both_daemons_in_the_image_through_a_handover(shelf, system, p
     system.shell(f"cd {work}; touch log; sbatch {flags} --wrap='python count.py'", USER)
     log = (work / "log").read_text
     wait_for(lambda: "step 2\n" in log(), "the job", 120)
-    wait_for(lambda: "ckpt" in system.shell(f"{moorage} status --json"), "the planner to know it")
+    status = f"{moorage} status --json"
+    wait_for(lambda: json.loads(system.shell(status))["checkpointing"], "the planner to know it")
     assert "head\n" in system.shell(f"cd {work}; srun --exclusive --urgent=2m hostname", USER)
     wait_for(lambda: re.search(r"(?s)starts at [1-9].* step ", log()), "the job to resume", 120)
     steps = [int(step) for step in re.findall(r"step (\d+)\n", log())]
