@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import socket
+import stat
 from pathlib import Path
 
 from moorage.config import Config
@@ -63,7 +64,13 @@ def start_service(name: str, folder: Path, mode: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if folder.stat().st_uid != os.geteuid():
             raise MoorageError(f"{folder} belongs to another user; run the daemon as its owner")
-        folder.chmod(mode)
+        if folder.stat().st_mode & stat.S_IWOTH:
+            raise MoorageError(
+                f"any user can write to {folder}; give the daemon a folder of its own"
+            )
+        # One that holds files has its mode already, or is not ours alone.
+        if not any(folder.iterdir()):
+            folder.chmod(mode)
         # Held until the process ends. Users cannot open it, so they cannot take it first.
         lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR | os.O_CLOEXEC, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

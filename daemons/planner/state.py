@@ -235,6 +235,7 @@ def _read(path: Path) -> State:
 def _write(path: Path, encoded: bytes) -> None:
     draft = path.with_suffix(".new")
     with open(draft, "wb") as file:
+        os.fchmod(file.fileno(), 0o600)
         file.write(encoded)
         file.flush()
         os.fsync(file.fileno())

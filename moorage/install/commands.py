@@ -27,6 +27,7 @@ from moorage.install.plan import Plan, Step
 from moorage.install.record import Choices, Record
 from moorage.install.slurm_conf import SlurmConf
 from moorage.install.tree import Tree
+from moorage.install.units import Units
 
 
 def install(
@@ -65,7 +66,7 @@ def install(
             plugin_files(choices.scontrol) if contents.has_plugin(choices) else {}, manual()
         )
         made = Plan(tree, old, choices)
-        made.reach(contents.wanted(tree, choices, slurm, supplies), may_edit=hook)
+        made.reach(contents.wanted(tree, old, choices, slurm, supplies), may_edit=hook)
         _wake_slurmctld(tree, made, slurm)
         made.todo += advice.after_install(tree, made, slurm)
         return made
@@ -83,6 +84,7 @@ def refresh(tree: Tree, *, dry_run: bool = False) -> Plan:
         made = Plan(tree, old, old.choices)
         made.record.files, made.record.lines = dict(old.files), dict(old.lines)
         site = config.load(tree.real(layout.CONFIG))
+        _refuse_if_units_are_stale(tree, old, Units(site, slurm, old.choices, tree))
         for path, file in contents.made_files(old.choices, site).items():
             made.put(path, file)
         _wake_slurmctld(tree, made, slurm)
@@ -116,6 +118,17 @@ def uninstall(
         return made
 
     return _run(tree, plan, dry_run)
+
+
+def _refuse_if_units_are_stale(tree: Tree, old: Record, units: Units) -> None:
+    """Jobs would look for the node daemon in a folder that its unit does not let it use."""
+    for daemon, path in (("planner", layout.PLANNER_UNIT), ("node", layout.NODE_UNIT)):
+        is_unedited = record.digest(tree.read(path) or b"") in old.files.get(str(path), ())
+        if is_unedited and (folder := units.folder_missing_from(tree.text(path) or "", daemon)):
+            raise MoorageError(
+                f"{layout.CONFIG} names {folder}, which {path.name} does not know; run "
+                "`moorage install`, and restart the daemon"
+            )
 
 
 def _in_order(roles: Collection[layout.Role]) -> tuple[layout.Role, ...]:

@@ -1,6 +1,7 @@
 """What each role puts on a host."""
 
 import json
+import os
 import tempfile
 import tomllib
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from moorage import config
 from moorage.config import Config
 from moorage.install import hooks, layout
 from moorage.install.plan import File, Wanted
-from moorage.install.record import Choices, Record
+from moorage.install.record import Choices, Record, digest
 from moorage.install.slurm_conf import SlurmConf
 from moorage.install.tree import Tree, encode
 from moorage.install.units import Units
@@ -34,7 +35,12 @@ host = {host}
 mode = "observe"
 
 [time_limit]
+# "enforce" tells jobs that checkpoint when their time is nearly up.
 mode = "observe"
+
+[containers]
+# "enforce" copies users' images to each node's own disk.
+staging = "observe"
 
 # Nobody may be urgent, and nobody is a victim, until rules such as these are added.
 #
@@ -56,22 +62,37 @@ class Supplies:
     manual: Mapping[str, str] = field(default_factory=dict)
 
 
-def first_config(slurm: SlurmConf) -> str:
-    cluster = {
-        "slurm_user": slurm.value("SlurmUser") or ("root" if slurm.exists else "slurm"),
-        "slurmd_user": slurm.value("SlurmdUser") or "root",
-        "munge_socket": slurm.munge_socket,
-    }
+def _draft(host: str | None, **cluster: str | None) -> str:
     return _FIRST_CONFIG.format(
         cluster="\n".join(
             f"{key} = {json.dumps(value)}" for key, value in cluster.items() if value
         ),
-        host=json.dumps(slurm.controller or "localhost"),
+        host=json.dumps(host or "localhost"),
     )
 
 
-def site_config(tree: Tree, slurm: SlurmConf) -> Config:
-    if tree.entry(layout.CONFIG).is_symlink() or tree.real(layout.CONFIG).exists():
+# Where there is no slurm.conf to go by.
+_GUESS = _draft(None, slurm_user="slurm", slurmd_user="root")
+
+
+def first_config(slurm: SlurmConf) -> str:
+    if not slurm.exists:
+        return _GUESS
+    return _draft(
+        slurm.controller,
+        slurm_user=slurm.value("SlurmUser") or "root",
+        slurmd_user=slurm.value("SlurmdUser") or "root",
+        munge_socket=slurm.munge_socket,
+    )
+
+
+def _is_own_guess(tree: Tree, old: Record) -> bool:
+    recorded = digest(encode(_GUESS)) in old.files.get(str(layout.CONFIG), ())
+    return recorded and tree.text(layout.CONFIG) == _GUESS
+
+
+def _site_config(tree: Tree, slurm: SlurmConf, redraft: bool) -> Config:
+    if os.path.lexists(tree.entry(layout.CONFIG)) and not redraft:
         return config.load(tree.real(layout.CONFIG))
     return config.from_table(tomllib.loads(first_config(slurm)), str(slurm.path))
 
@@ -90,12 +111,15 @@ def made_files(choices: Choices, site: Config) -> dict[Path, File]:
     return files
 
 
-def wanted(tree: Tree, choices: Choices, slurm: SlurmConf, supplies: Supplies) -> Wanted:
+def wanted(
+    tree: Tree, old: Record, choices: Choices, slurm: SlurmConf, supplies: Supplies
+) -> Wanted:
     want = Wanted()
     if not choices.roles:
         return want
-    site, prefix, files = site_config(tree, slurm), Path(choices.prefix), want.files
-    files[layout.CONFIG] = File(encode(first_config(slurm)), is_first_draft=True)
+    redraft = _is_own_guess(tree, old)
+    site, prefix, files = _site_config(tree, slurm, redraft), Path(choices.prefix), want.files
+    files[layout.CONFIG] = File(encode(first_config(slurm)), is_first_draft=not redraft)
     files |= {prefix / name: File(encode(text)) for name, text in supplies.manual.items()}
     if has_plugin(choices):
         folder = (prefix / layout.PLUGIN).parent
@@ -104,7 +128,7 @@ def wanted(tree: Tree, choices: Choices, slurm: SlurmConf, supplies: Supplies) -
 
     is_controller = "controller" in choices.roles
     scripts = {slurm.script.parent, tree.target(slurm.script).parent} if is_controller else set()
-    units = Units(site, slurm, choices, tuple(sorted(scripts)))
+    units = Units(site, slurm, choices, tree, tuple(sorted(scripts)))
     if is_controller:
         files[layout.SUBMIT_MODULE] = _submit_files(site)[layout.SUBMIT_MODULE]
         files[layout.PLANNER_UNIT] = File(encode(units.planner()))

@@ -10,6 +10,7 @@ from moorage.config import Config
 from moorage.install import layout, programs
 from moorage.install.record import Choices
 from moorage.install.slurm_conf import SlurmConf
+from moorage.install.tree import Tree
 from moorage.slurm import in_image
 
 _HOMES = ("/home", "/root", "/run/user")
@@ -57,6 +58,7 @@ class Units:
     site: Config
     slurm: SlurmConf
     choices: Choices
+    tree: Tree
     # What a reload touches, besides Moorage's own folders.
     script_folders: tuple[Path, ...] = ()
 
@@ -111,6 +113,11 @@ class Units:
             ]
         return _unit("node daemon", "munge.service", lines)
 
+    def folder_missing_from(self, unit: str, daemon: str) -> Path | None:
+        lines = unit.splitlines()
+        folders = in_image.own_folders(self.site, ["daemon", daemon])
+        return next((folder for folder in folders if _naming(folder) not in lines), None)
+
     def _commands(self, daemon: str) -> list[str]:
         refresh = self._moorage(
             "install",
@@ -136,6 +143,7 @@ class Units:
             config_path=layout.CONFIG,
             slurm_conf=self.slurm.path if self.slurm.exists and not self.slurm.is_served else None,
             folders=folders,
+            files=self.tree,
         )
         return _command(argv)
 
@@ -144,9 +152,11 @@ class Units:
         owner = cluster.slurm_user if daemon == "planner" else cluster.slurmd_user
         lines = []
         for folder in in_image.own_folders(self.site, ["daemon", daemon]):
-            kind = _MANAGED.get(str(folder.parent))
-            if kind and re.fullmatch(r"moorage[\w.-]*", folder.name):
-                lines += [f"{kind}Directory={folder.name}", f"{kind}DirectoryMode={mode}"]
+            lines.append(_naming(folder))
+            if kind := _managed_kind(folder):
+                # Users may open a staged image, but not list them.
+                is_cache = str(folder) == self.site.containers.cache_dir
+                lines.append(f"{kind}DirectoryMode={'0711' if is_cache else mode}")
                 # Running jobs and flushers use it while the daemon restarts.
                 lines += ["RuntimeDirectoryPreserve=yes"] * (kind == "Runtime")
             else:
@@ -156,8 +166,20 @@ class Units:
                     f"ExecStartPre=+{_command(['/bin/sh', '-c', make, 'sh', str(folder), owner])}"
                 )
                 lines += [f"ReadWritePaths={_quoted(f'-{folder}')}"] * (self.choices.image is None)
-                lines.append(f"RequiresMountsFor={_quoted(str(folder))}")
         return lines
+
+
+def _managed_kind(folder: Path) -> str | None:
+    return (
+        _MANAGED.get(str(folder.parent)) if re.fullmatch(r"moorage[\w.-]*", folder.name) else None
+    )
+
+
+def _naming(folder: Path) -> str:
+    """The line by which a unit knows of one of its daemon's folders."""
+    if kind := _managed_kind(folder):
+        return f"{kind}Directory={folder.name}"
+    return f"RequiresMountsFor={_quoted(str(folder))}"
 
 
 def _unit(name: str, after: str, service: Sequence[str]) -> str:

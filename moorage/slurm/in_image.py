@@ -16,6 +16,7 @@ import shutil
 import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from moorage import config
 from moorage.config import Config
@@ -34,6 +35,24 @@ _USERS = ("/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/var/lib/sss")
 # The host's would hide the image's own.
 _SYSTEM_FOLDERS = frozenset(map(Path, ("/", "/etc", "/opt", "/usr", "/usr/lib", "/var")))
 _INCLUDE = re.compile(r"^\s*include\s+(/\S+)", re.IGNORECASE | re.MULTILINE)
+
+
+class Files(Protocol):
+    """Those of the host that will run the command."""
+
+    def target(self, path: Path) -> Path:
+        """With its links followed."""
+
+    def real(self, path: Path) -> Path:
+        """Where to open it now."""
+
+
+class _ThisHost:
+    def target(self, path: Path) -> Path:
+        return path.resolve()
+
+    def real(self, path: Path) -> Path:
+        return path
 
 
 def find_runtime(site: Config | None = None) -> str:
@@ -67,21 +86,23 @@ def command(
     config_path: Path,
     slurm_conf: Path | None = None,
     folders: Iterable[Path] = (),
+    files: Files | None = None,
 ) -> list[str]:
     """`arguments` follow `moorage`. `slurm_conf` is None on a configless node.
 
     The `own_folders` must exist before it runs. `folders` are bound as well, to be written to.
     """
-    daemon = _daemon(arguments)
+    daemon, files = _daemon(arguments), files or _ThisHost()
     variables = {config.PATH_VARIABLE: str(config_path)}
     # All of /run: munged's folder there, and so any bind of it, is lost when munged restarts.
     writable = [Path("/run"), *folders, *own_folders(site, arguments)]
     if site.cluster.munge_socket:
         writable.append(Path(site.cluster.munge_socket).parent)
-    readable = [*_around(config_path), *(Path(name) for name in _USERS if os.path.exists(name))]
-    if daemon != "node" and (slurm_conf := slurm_conf or _configless()):
+    readable = _around(config_path, files)
+    readable += [path for path in map(Path, _USERS) if files.real(path).exists()]
+    if daemon != "node" and (slurm_conf := slurm_conf or _configless(files)):
         variables["SLURM_CONF"] = str(slurm_conf)
-        readable += _slurm_folders(slurm_conf)
+        readable += _slurm_folders(slurm_conf, files)
 
     argv = [runtime, "--quiet", "exec", "--no-privs"]
     user = {"node": site.cluster.slurmd_user, "planner": site.cluster.slurm_user}
@@ -125,26 +146,27 @@ def _above_pattern(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if "%" not in str(folder))
 
 
-def _around(file: Path) -> list[Path]:
+def _around(file: Path, files: Files) -> list[Path]:
     """Its folder, and that of what it links to: a bound file would miss an editor's new copy."""
-    paths = [file, file.resolve()] if file.is_symlink() else [file]
+    target = files.target(file)
+    paths = [file] if target == files.target(file.parent) / file.name else [file, target]
     return [path if path.parent in _SYSTEM_FOLDERS else path.parent for path in paths]
 
 
-def _configless() -> Path | None:
+def _configless(files: Files) -> Path | None:
     cached = Path("/run/slurm/conf/slurm.conf")
-    return cached.resolve() if cached.exists() else None
+    return files.target(cached) if files.real(cached).exists() else None
 
 
-def _slurm_folders(slurm_conf: Path) -> list[Path]:
+def _slurm_folders(slurm_conf: Path, files: Files) -> list[Path]:
     try:
-        included = _INCLUDE.findall(slurm_conf.read_text(errors="replace"))
+        included = _INCLUDE.findall(files.real(slurm_conf).read_text(errors="replace"))
     except OSError:
         included = []
-    found = _around(slurm_conf)
+    found = _around(slurm_conf, files)
     for file in map(Path, included):
         # The name may have %c, for the cluster's.
-        found += [_above_pattern(file)] if "%" in str(file) else _around(file)
+        found += [_above_pattern(file)] if "%" in str(file) else _around(file, files)
     return [path for path in found if path not in _SYSTEM_FOLDERS]
 
 

@@ -85,6 +85,7 @@ def submit_urgent(system, user=USER):
     return system.shell("sbatch --test-only --urgent=5m --wrap true || echo refused", user)
 
 
+@pytest.mark.lasts(200)
 @pytest.mark.timeout(1200)
 def test_the_guide_puts_moorage_on_runs_the_main_job_and_leaves_no_difference(system):
     steps = guide()

@@ -168,6 +168,31 @@ def test_a_refresh_makes_slurmctld_read_a_new_table_even_within_one_second(host)
     assert not host.has(TABLE)
 
 
+def test_a_guessed_config_is_made_again_once_slurm_conf_is_named(make_host):
+    conf = "/opt/slurm/etc/slurm.conf"
+    files = {conf[1:]: "SlurmctldHost=head\nSlurmUser=slurmadm\n"}
+    untouched, edited = make_host(files, base={}), make_host(files, base={})
+    for host in (untouched, edited):
+        assert "--slurm-conf" in todo(host.install("controller"))
+    edited.write(CONFIG, edited.read(CONFIG) + "# ours\n")
+
+    assert actions(untouched.install(slurm_conf=conf))[CONFIG] == "update"
+    assert 'host = "head"' in untouched.read(CONFIG)
+    assert "User=slurmadm\n" in untouched.read(PLANNER_UNIT)
+    assert CONFIG not in actions(edited.install(slurm_conf=conf))
+
+
+def test_a_refresh_sends_no_job_to_a_folder_that_the_unit_lacks(host):
+    host.install("node")
+    host.write(CONFIG, '[node]\nrun_dir = "/run/elsewhere"\n')
+    before = host.snapshot(times=True)
+    with pytest.raises(MoorageError, match=r"/run/elsewhere.*run `moorage install`"):
+        host.refresh()
+    assert host.snapshot(times=True) == before
+    host.install()
+    assert host.refresh().steps == []
+
+
 def test_a_bad_config_stops_an_install_and_a_refresh_but_no_uninstall(host):
     host.install(*ALL, hook=True)
     host.write(CONFIG, "[preemption]\nmode = 3\n")

@@ -55,6 +55,19 @@ def test_folders_of_the_sites_choice_are_made_and_opened(make_host):
     assert "RuntimeDirectory=moorage\n" in node and "RuntimeDirectoryPreserve=yes\n" in node
 
 
+def test_an_images_binds_follow_the_system_that_is_installed_into(make_host):
+    conf = "SlurmctldHost=head\nInclude /srv/slurm/nodes.conf\n"
+    bare = make_host()
+    with_sssd = make_host({"etc/slurm/slurm.conf": conf, "var/lib/sss/pipes": ""})
+    for host in (bare, with_sssd):
+        host.install("controller", image=IMAGE)
+    for bind in ("source=/srv/slurm,", "source=/var/lib/sss,"):
+        assert (bind in bare.read(PLANNER_UNIT), bind in with_sssd.read(PLANNER_UNIT)) == (
+            False,
+            True,
+        )
+
+
 def test_an_image_is_remembered_and_needs_no_python_on_the_host(make_host):
     host = make_host({CONFIG: ODD})
     assert IMAGE in todo(host.install(*ALL, image=IMAGE))
