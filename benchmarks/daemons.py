@@ -308,7 +308,11 @@ def cutoff(root: Path, options: argparse.Namespace) -> Figures:
         for victim in large.victims:
             (victim / "deaf").touch()
         large.drop_connections()
-        return {"handover_at_cutoff_s": large.hand_over("urgent")["start_s"]}
+        wait_for(lambda: "has disconnected" in large.cluster.log("planner"), "the cut", 0.01)
+        figures = large.hand_over("urgent")
+        if figures["saved"]:
+            sys.exit("the victim saved, so the hand-over never reached its cutoff")
+        return {"handover_at_cutoff_s": figures["start_s"]}
 
 
 def main() -> None:

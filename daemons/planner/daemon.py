@@ -133,6 +133,7 @@ class Planner:
         if self._reload_due.is_set():
             self._reload_due.clear()
             before = self._config
+            self._queries.forget_settings()
             self._site.reload()
             self._switchboard.switch(self._config.cluster.enabled)
             if self._config != before:

@@ -3,8 +3,8 @@
 # Prints the id of the last job, which writes results/summary.json.
 set -euo pipefail
 image=${1:?usage: submit.sh IMAGE.sif [MEMBERS]} members=${2:-4}
-if [[ -e results ]]; then
-    echo "submit.sh: results/ is left from an earlier run; move it away" >&2
+if ! mkdir results; then
+    echo "submit.sh: results/ is an earlier run's; once that has ended, move it away" >&2
     exit 2
 fi
 mkdir -p logs

@@ -72,7 +72,10 @@ def _build(paths: dict[str, Path]) -> None:
         base = None
         # This system's own packages have the Slurm and the PMIx that the sandbox runs.
         if bases.can_bootstrap():
-            base = _make("base", None, Path(scratch, "base.sif"))
+            try:
+                base = _make("base", None, Path(scratch, "base.sif"))
+            except MoorageError as error:
+                _say("base image", f"{error}; trying the registry's")
         for kind, path in paths.items():
             _make(kind, base, path)
             for outdated in set(path.parent.glob(f"{kind}-*.sif")) - {path}:
@@ -82,8 +85,11 @@ def _build(paths: dict[str, Path]) -> None:
 def _make(kind: str, base: str | None, path: Path) -> str:
     tell = functools.partial(_say, f"{kind} image")
     image = build(Recipe(kind, base, compression="lz4"), path, tell=tell)
-    for warning in image.warnings:
-        tell(f"warning: {warning}")
+    if image.warnings:
+        # Its planner could not be counted on to reach the demo's Slurm.
+        path.unlink()
+        advice = f"run `moorage image build {kind}` yourself, and name it with --{kind}-image"
+        raise MoorageError(f"{image.warnings[0]}: {advice}")
     return image.path
 
 

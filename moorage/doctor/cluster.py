@@ -31,10 +31,10 @@ def configuration(host: Host) -> Iterator[Finding]:
         yield CONFIG.warning(f"{dotted(doubt.key)}: {doubt.text}", doubt.fix)
     if closed := files.closed_to(host.config_path, None):
         text = f"users cannot read {host.config_path}, so `moorage status` and `why` fail for them"
-        yield CONFIG.warning(text, f"chmod o+rX {closed}; it holds no secret")
+        yield CONFIG.warning(text, files.how_to_open(host.config_path, closed))
     if weak := files.open_to_change(host.config_path, host.trusted):
         text = f"others can change {weak}, and so make themselves urgent"
-        yield CONFIG.error(text, f"chown root {weak} && chmod o-w {weak}")
+        yield CONFIG.error(text, files.how_to_protect(host.config_path, weak))
 
 
 def release_of(version: str) -> str:

@@ -72,7 +72,8 @@ def planner(host: Host) -> Iterator[Finding]:
             f'"{site.preemption.mode}"',
             "make the file the same on every host, and run `systemctl reload moorage-planner`",
         )
-    up = [row for row in (host.nodes or {}).values() if not _AWAY.search(row.get("State", ""))]
+    in_use = (row for row in (host.nodes or {}).values() if row.get("Partitions"))
+    up = [row for row in in_use if not _AWAY.search(row.get("State", ""))]
     if status.nodes_connected < len(up):
         yield PLANNER.warning(
             f"Slurm has {format_count(len(up), 'node')} up, but only {status.nodes_connected} "

@@ -22,11 +22,8 @@ _MAX_SCRIPTS = 200
 _NOT_THE_SITES = re.compile(r"/(proc|sys|dev|bin|usr/bin|tmp/\*|home/\*)(/|$)")
 _SCRATCH = re.compile(r"/(dev/shm|tmp|var/tmp|scratch|local\w*|mnt/(local|nvme)\w*)(/|$)")
 _ROGUE_CHECK = re.compile(r"\bcheck_ps_(?:unauth_users|userproc_lineage)\b(.*)")
-SPARING_KILL = (
-    'for p in $(pgrep -u "$SLURM_JOB_UID"); do '
-    'grep -qs moorage-node /proc/$p/cgroup || kill -9 "$p"; done'
-)
-_SPARE = f"spare the node daemon's children: {SPARING_KILL}"
+SPARING_LINE = 'grep -qs moorage-node "/proc/$pid/cgroup" && continue'
+_SPARE = f"kill in a loop over those pids, and begin it with: {SPARING_LINE}"
 
 
 def check(host: Host) -> Iterator[Finding]:
@@ -125,6 +122,8 @@ def _judge(host: Host, place: str, act: scripts.Act) -> Finding | None:
         return EPILOGS.note(text, "run the node daemon as a system service, as its unit does")
     run_dir = host.site and Path(host.site.node.run_dir.replace("%n", host.node))
     if run_dir and any(scripts.covers(target, run_dir) for target in act.targets):
+        if act.is_filtered:
+            return EPILOGS.note(f"{place} deletes some files near {run_dir}", "spare that folder")
         text = f"{place} empties {run_dir}, through which jobs are told and their exits guarded"
         return EPILOGS.error(text, "leave that folder out, or move node.run_dir")
     if wiped := next(filter(_SCRATCH.match, act.targets), None):

@@ -50,12 +50,28 @@ def closed_to(path: Path, uid: int | None, wanted: int = os.R_OK) -> Path | None
 
 def open_to_change(path: Path, trusted: Collection[int]) -> Path | None:
     """The file or folder through which someone else could replace it."""
+    groups = {0}
+    for uid in trusted:
+        with contextlib.suppress(KeyError):
+            groups.add(pwd.getpwuid(uid).pw_gid)
     for each, _ in _way_to(path, 0):
         found = each.stat()
         is_guarded = each.is_dir() and found.st_mode & stat.S_ISVTX
-        if found.st_uid not in trusted or (found.st_mode & stat.S_IWOTH and not is_guarded):
+        writers = stat.S_IWOTH | (0 if found.st_gid in groups else stat.S_IWGRP)
+        if found.st_uid not in trusted or (found.st_mode & writers and not is_guarded):
             return each
     return None
+
+
+def how_to_open(path: Path, closed: Path) -> str:
+    """A folder above it may be someone's own."""
+    return f"chmod o+r {path}" if closed == path else f"move it, or run `chmod o+x {closed}`"
+
+
+def how_to_protect(path: Path, weak: Path) -> str:
+    if weak == path:
+        return f"chown root {path} && chmod go-w {path}"
+    return f"move it out of {weak}, to where only root can write"
 
 
 def _way_to(path: Path, wanted: int) -> list[tuple[Path, int]]:

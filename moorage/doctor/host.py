@@ -167,7 +167,8 @@ def _roles(host: Host, installed: Sequence[Role]) -> tuple[Role, ...]:
     primary = host.settings("SlurmctldHost") or host.settings("ControlMachine")
     if primary and is_this_host(primary[0].partition("(")[0]):
         roles.add("controller")
-    if host.node:
+    # A login host may run slurmd only to be sent the configuration.
+    if host.node and (host.nodes or {}).get(host.node, {"Partitions": "?"}).get("Partitions"):
         roles.add("node")
     in_order: tuple[Role, ...] = ("controller", "node", "login")
     return tuple(role for role in in_order if role in roles) or ("login",)

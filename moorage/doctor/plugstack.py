@@ -89,10 +89,10 @@ def _find(host: Host, name: str) -> Path | None:
 
 def _access(host: Host, plugin: Path) -> Iterator[Finding]:
     if closed := files.closed_to(plugin, None):
-        yield PLUGIN.error(f"users cannot read {plugin}", f"chmod o+rX {closed}")
+        yield PLUGIN.error(f"users cannot read {plugin}", files.how_to_open(plugin, closed))
     if weak := files.open_to_change(plugin, host.trusted):
         text = f"others can change {weak}, and so run code in slurmstepd"
-        yield PLUGIN.error(text, f"chown root {weak} && chmod o-w {weak}")
+        yield PLUGIN.error(text, files.how_to_protect(plugin, weak))
     launcher = plugin.with_name(LAUNCHER)
     if "node" in host.roles and not launcher.is_file():
         yield PLUGIN.error(f"{launcher} is missing, so every --sif job fails here", _INSTALL)

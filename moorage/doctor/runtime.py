@@ -104,8 +104,12 @@ def _try_it(host: Host, runtime: str, setuid: bool) -> Finding:
     fix = f"as a user, try `{runtime} --debug exec IMAGE true`"
     for name, (closed, opened) in _SYSCTLS.items():
         if not setuid and files.value(host.root / "proc/sys" / name.replace(".", "/")) == closed:
-            fix = f"user namespaces are off: run `sysctl {name}={opened}`, or see containers.setuid"
-    return CONTAINERS.error(f"{runtime} cannot run a container for a user: {ran.last_words}", fix)
+            fix = (
+                "user namespaces are restricted: see containers.setuid, give the runtime an "
+                f"AppArmor profile if that applies, or run `sysctl {name}={opened}`"
+            )
+    # Only --sif needs it.
+    return CONTAINERS.warning(f"{runtime} cannot run a container for a user: {ran.last_words}", fix)
 
 
 def _cache(host: Host, wanted: Containers, daemon_user: str) -> Iterator[Finding]:

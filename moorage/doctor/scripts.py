@@ -15,7 +15,10 @@ _VALUED = re.compile(r"-\d*[a-z]*[uUG]|-[gPstFoy]|--(e?uid|user|group|signal|old
 # These pick a job's own processes.
 _NARROWING = re.compile(r"-[gPsF].*|--(parent|pgroup|session|pidfile|cgroup|ns).*")
 _LISTS = re.compile(r"\b(pgrep|ps)\b.*\s(-\w*[uU]|--(e?uid|user))|\bps\b.*\|.*(USER|UID)")
-_KILLS = re.compile(r"\bkill\b(?!\s+-0)")
+# Not one that only probes, or that names a daemon's pid file.
+_KILLS = re.compile(r"\bkill\b(?!\s+-0)(?!.*\.pid\b)")
+_DELETES = re.compile(r"\brm\b|\bfind\b.*-delete|\brmtree\b|\btmpwatch\b")
+_BY_NAME = re.compile(r"-i?(name|path|regex)")
 _TALKS = re.compile(r"\s*(echo|printf|print|logger|log\w*(?<!loginctl))\b[^|;&`]*")
 # A kill this near to a mention of Moorage is taken to make an exception for it.
 _NEAR_LINES = 4
@@ -28,6 +31,8 @@ class Act:
     harm: Harm
     # The paths, for one that wipes.
     targets: tuple[str, ...] = ()
+    # Whether it picks the files there by name.
+    is_filtered: bool = False
 
 
 def live_lines(text: str, path: Path) -> list[tuple[int, str]]:
@@ -69,9 +74,10 @@ def acts(lines: list[tuple[int, str]]) -> Iterator[Act]:
             r"\bloginctl\b.*\b(terminate|kill)-user|\bsystemctl\b.*\buser-.*slice", line
         ):
             yield Act(number, line, "ends sessions")
-        elif re.search(r"\brm\b|\bfind\b.*-delete|\brmtree\b|\btmpwatch\b", line):
-            paths = tuple(word for words in commands for word in words if word.startswith("/"))
-            yield Act(number, line, "wipes", paths)
+        elif pipes := [pipe for pipe in re.split(r"&&|\|\||;", line) if _DELETES.search(pipe)]:
+            words = words_of(re.sub(r"[|`]|\$\(", " ", " ".join(pipes)))
+            paths = tuple(word for word in words if word.startswith("/"))
+            yield Act(number, line, "wipes", paths, any(map(_BY_NAME.fullmatch, words)))
 
 
 def covers(target: str, folder: Path) -> bool:

@@ -73,16 +73,16 @@ def _files(host: Host, is_loaded: bool) -> Iterator[Finding]:
     by_hand = f"run `moorage config lua {module.parent} && touch {script}`"
     fixes = {module: by_hand, table: by_hand}
     if module == layout.SUBMIT_MODULE:
-        fixes = {module: "run `moorage install`", table: "run `systemctl reload moorage-planner`"}
+        fixes = {module: "run `moorage install`", table: "run `moorage install --refresh`"}
     for path, fix in fixes.items():
         if not path.exists():
             yield SUBMIT.error(f"{path} is missing", fix)
             return
         if closed := files.closed_to(path, host.uid("SlurmUser")):
-            yield SUBMIT.error(f"SlurmUser cannot read {path}", f"chmod o+rX {closed}")
+            yield SUBMIT.error(f"SlurmUser cannot read {path}", files.how_to_open(path, closed))
         if weak := files.open_to_change(path, host.trusted):
             text = f"others can change {weak}, and so run code in slurmctld"
-            yield SUBMIT.error(text, f"chown root {weak} && chmod o-w {weak}")
+            yield SUBMIT.error(text, files.how_to_protect(path, weak))
     if host.site is None:
         return
     fresh = _fresh(host.site)

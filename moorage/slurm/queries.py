@@ -2,15 +2,18 @@
 
 import math
 import re
+import time
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from moorage.policies.cluster import Demand, Job, Machine, Node, Partition, Reservation, Resources
 from moorage.slurm import records, values
 from moorage.slurm.commands import Commands, SlurmError
 from moorage.slurm.holdings import Holdings
+
+# Nothing tells of an `scontrol reconfigure`, so Slurm's settings are read again this often.
+_SETTINGS_S = 300
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Queries:
         self._sizes: dict[str, Resources] = {}
         # By their rows, few of which change between two looks at a long queue.
         self._last_read: dict[str, Job] = {}
+        self._settings: Settings | None = None
+        self._settings_read_at = 0.0
 
     def jobs(self) -> dict[str, Job]:
         """Every job that is pending, running or completing, by id."""
@@ -195,8 +200,18 @@ class Queries:
     def free_licenses(self) -> dict[str, int]:
         return self._commands.free_licenses()
 
-    @cached_property
+    @property
     def settings(self) -> Settings:
+        settings, now = self._settings, time.monotonic()
+        if settings is None or now > self._settings_read_at + _SETTINGS_S:
+            self._settings = settings = self._read_settings()
+            self._settings_read_at = now
+        return settings
+
+    def forget_settings(self) -> None:
+        self._settings = None
+
+    def _read_settings(self) -> Settings:
         text = self._commands.run("scontrol", "show", "config")
         config = dict(re.findall(r"^(\w+) += (.*)$", text, re.MULTILINE))
         enforced = config.get("AccountingStorageEnforce", "")

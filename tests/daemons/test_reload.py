@@ -105,6 +105,28 @@ def test_hand_over_that_the_new_rules_forbid_is_undone(start_cluster):
     assert victim.restarts == 0 and not cluster.reservations()
 
 
+@pytest.mark.one_release
+def test_reload_reads_slurms_settings_again(start_cluster):
+    cluster = start_cluster(1)
+    cluster.sleeper()
+
+    def can_clear_in_time():
+        return (
+            "not to be promised" not in cluster.json("plan", "--nodes=1", "--within=1m")["summary"]
+        )
+
+    assert can_clear_in_time()
+    conf = cluster.sandbox.config_path.with_name("slurm.conf")
+    conf.write_text(re.sub(r"KillWait=\d+", "KillWait=300", conf.read_text()))
+    cluster.out("scontrol", "reconfigure")
+    wait_for(
+        lambda: re.search(r"KillWait += 300", cluster.out("scontrol", "show", "config")),
+        "the new setting",
+    )
+    admin.reload(cluster)
+    assert not can_clear_in_time()
+
+
 def test_daemon_that_is_still_starting_takes_the_reload_and_then_tells_systemd(public_folder):
     path, log = public_folder / "moorage.toml", public_folder / "log"
     (public_folder / "sitecustomize.py").write_text(HANG_UP_WHILE_IMPORTING)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage.doctor.epilogs import SPARING_KILL
+from moorage.doctor.epilogs import SPARING_LINE
 from tests.doctor.reports import alarms, assert_says, lines, made_up, write
 
 
@@ -29,7 +29,7 @@ def host_with(root, script, site=None, **others):
 )
 def test_a_kill_of_the_users_processes_is_found(tmp_path, line):
     found = alarms(host_with(tmp_path, line), "epilogs")
-    assert_says(found, f"warning: {tmp_path}/epilog:2: ...a flusher...{SPARING_KILL}")
+    assert_says(found, f"warning: {tmp_path}/epilog:2: ...a flusher...{SPARING_LINE}")
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,10 @@ def test_a_kill_of_the_users_processes_is_found(tmp_path, line):
         "rm -rf /tmp/job.$SLURM_JOB_ID",
         "rm -rf /dev/shm/*",
         "rm -rf /run/user/$SLURM_JOB_UID",
-        SPARING_KILL,
+        "n=$(pgrep -c -u $SLURM_JOB_UID)\nkill -HUP $(cat /run/dcgm.pid)",
+        'find /run -maxdepth 1 -name "gpu-$SLURM_JOB_ID.lock" -delete',
+        "[ -d /run ] && rm -f /run/x.pid",
+        f"for pid in $(pgrep -u $SLURM_JOB_UID); do\n  {SPARING_LINE}\n  kill -9 $pid\ndone",
     ],
 )
 def test_what_spares_a_flusher_gives_no_alarm(tmp_path, line):

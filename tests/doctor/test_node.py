@@ -124,7 +124,7 @@ def test_a_runtime_that_is_absent_broken_or_without_namespaces(public_folder):
     (root / "dev/fuse").chmod(0o666)
     assert_says(
         alarms(host, "containers"),
-        f"error...refused for {patience.ordinary_user()[0]}...sysctl user.max_user_namespaces=",
+        f"warning...refused for {patience.ordinary_user()[0]}...sysctl user.max_user_namespaces=",
     )
 
 

@@ -72,8 +72,8 @@ def test_a_healthy_cluster_gives_no_alarm_and_each_damage_gives_its_own(start_cl
     stack, line = etc / "plugstack.conf", (etc / "plugstack.conf").read_text()
     run_dir = box / "run" / "n1"
     for check, damage, *expected in (
-        ("config", changed(etc / "moorage.toml", mode=0o666), "error...urgent...chmod o-w"),
-        ("config", changed(etc / "moorage.toml", mode=0o600), "warning...chmod o+rX"),
+        ("config", changed(etc / "moorage.toml", mode=0o666), "error...urgent...chmod go-w"),
+        ("config", changed(etc / "moorage.toml", mode=0o600), "warning...chmod o+r "),
         ("plugin", changed(stack, "optional", "#"), "error...does not load...--role node --hook"),
         ("plugin", changed(stack, "optional", "required"), "error...conf:1...make it `optional`"),
         ("plugin", changed(stack, "planner_port=", "planner_port=1"), "error...in planner_port"),
@@ -119,6 +119,8 @@ def test_a_healthy_cluster_gives_no_alarm_and_each_damage_gives_its_own(start_cl
         "warning...1 node up, but only 0",
         "error...no node daemon...enable --now moorage-node",
     )
+    in_no_partition = replace(host, nodes={"n1": host.nodes["n1"] | {"Partitions": ""}})
+    assert alarms(in_no_partition, "planner") == []
     cluster.sandbox.kill("planner")
     assert_says(alarms(host, "planner"), "error...enable --now moorage-planner")
     cluster.sandbox.kill("munged", signal.SIGTERM)

@@ -90,10 +90,10 @@ def check_outputs(cluster, folder, tmp_path):
 
 def test_sbatch_dependencies_survive_a_preemption(image, cluster, folder, tmp_path):
     last = cluster.out("./submit.sh", image, 2, cwd=folder)
+    assert "an earlier run's" in cluster.run("./submit.sh", image, cwd=folder).stderr
     preempt_one_member(cluster, folder)
     Job(cluster, last, folder).wait("COMPLETED", 180)
     check_outputs(cluster, folder, tmp_path)
-    assert "left from an earlier run" in cluster.run("./submit.sh", image, cwd=folder).stderr
 
 
 @pytest.fixture
