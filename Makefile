@@ -27,6 +27,7 @@ test-24.11: test-setup
 # The tests start thousands of Pythons, which may have been told to write no bytecode.
 test-setup: test-system setup
 	@scripts/setup-apptainer tests
+	@scripts/setup-guest
 	@$(BIN)/python -m compileall -q moorage daemons policies
 
 # The C is compiled with -O2, since some warnings need the optimiser.
