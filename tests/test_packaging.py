@@ -44,7 +44,8 @@ def sources():
 
 
 def package_files():
-    parts = (name.partition("/") for name in sources() if not (ROOT / name).is_symlink())
+    """A link to a file, as to the docs that are man pages too, is packed as that file."""
+    parts = (name.partition("/") for name in sources() if not (ROOT / name).is_dir())
     return {f"{INSTALLED_AS[top]}/{rest}" for top, _, rest in parts if top in INSTALLED_AS}
 
 
@@ -95,6 +96,7 @@ def test_wheel_is_one_package_with_the_plugins_sources_and_nothing_stray(dist):
         ".css",
         ".h",
         ".lua",
+        ".md",
         ".def",
         ".sh",
     }

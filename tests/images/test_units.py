@@ -110,7 +110,7 @@ def test_units_run_both_daemons_in_the_image_through_a_handover(shelf, system, p
     system.shell("systemctl enable --now moorage-planner")
     toml = system.path("/etc/moorage/moorage.toml")
     rules = toml.read_text().replace('mode = "observe"', 'mode = "enforce"') + POLICY
-    toml.write_text(rules + '[containers]\nstaging = "enforce"\n')
+    toml.write_text(rules.replace('staging = "observe"', 'staging = "enforce"'))
     system.shell("systemctl reload moorage-planner")
     system.shell(f"{moorage} install --image {image} && systemctl enable --now moorage-node")
 
