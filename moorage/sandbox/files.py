@@ -209,7 +209,8 @@ def _wrap_slurm(layout: Layout) -> None:
 
 def _write_wrapper(layout: Layout, name: str, command: str) -> None:
     path = layout.path("bin", name)
-    path.write_text(f'#!/bin/sh\n{command} "$@"\n')
+    # dash would drop the functions that a job has exported, such as `module`.
+    path.write_text(f'#!{shutil.which("bash") or "/bin/sh"}\n{command} "$@"\n')
     path.chmod(0o755)
 
 
