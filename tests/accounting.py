@@ -47,6 +47,8 @@ class Database:
         )
 
         options = ("--no-defaults", f"--user={user}", f"--datadir={private}/data", *MARIADB)
+        # A server that starts deletes the temporary tables of any other in the same folder.
+        options += (f"--tmpdir={private}",)
         install = [program("mariadb-install-db"), *options, "--skip-test-db", "--skip-name-resolve"]
         subprocess.run(install, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True)
         sql = private / "sql.sock"

@@ -17,6 +17,9 @@ from tests.accounting import Database
 from tests.cluster import Cluster, Disk
 from tests.support import ROOT, require
 
+# Each of thousands of Pythons would start threads that spin for a while.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
