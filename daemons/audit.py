@@ -52,6 +52,11 @@ NodeAction = Literal[
     "reap-flusher",
     "stage-image",
     "evict-image",
+    "allocate",
+    "migrate",
+    "set-weights",
+    "hold-input",
+    "free-input",
 ]
 Action = PlannerAction | NodeAction
 # observed: what `enforce` would have done. refused: against the site's rules or bounds.

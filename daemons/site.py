@@ -79,6 +79,7 @@ class Site:
             time_limit=replace(config.time_limit, mode="off"),
             flush_behind=replace(config.flush_behind, mode="off"),
             containers=replace(config.containers, staging="off"),
+            tiers=replace(config.tiers, mode="off"),
         )
 
 

@@ -5,16 +5,23 @@ import os
 import pwd
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 
 from moorage.errors import BadInputError
 from moorage.policies.pricing import SaveTerms
 from moorage.policies.rights import ANY, UrgentRule, VictimRule
+from moorage.policies.tiers import Class
 from moorage.toml import fit, text
 from moorage.toml.faults import FaultsError
-from moorage.units import parse_rate_bytes, parse_size_bytes, parse_spelled_time_s, printable
+from moorage.units import (
+    parse_numbers,
+    parse_rate_bytes,
+    parse_size_bytes,
+    parse_spelled_time_s,
+    printable,
+)
 
 PATH_VARIABLE = "MOORAGE_CONFIG"
 _DEFAULT_PATH = "/etc/moorage/moorage.toml"
@@ -194,6 +201,83 @@ class Containers(_Section, frozen=True):
             raise ValueError("cache_dir must be an absolute path")
 
 
+class Tiers(_Section, frozen=True):
+    mode: Mode = "observe"
+    headroom: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.05
+    migration_rate: Rate = Rate(1 << 30)
+    # Of one core, for finding out what is hot.
+    cpu: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.2
+    heat: Literal["auto", "damon", "idle-pages", "writes", "none"] = "auto"
+    set_weights: bool = False
+    inputs: Size = Size(64 << 30)
+
+    def __post_init__(self) -> None:
+        if self.headroom > 0.5:
+            raise ValueError("headroom must be at most 0.5, which is half of the fast tier")
+        if self.migration_rate < 1 << 20:
+            raise ValueError('migration_rate must be at least "1M"; mode = "observe" moves nothing')
+        if self.cpu < 0.001:
+            raise ValueError('cpu must be at least 0.001; heat = "none" measures nothing')
+
+
+class TierLayout(_Section, frozen=True):
+    nodes: Names
+    hosts: str = ANY
+    bandwidth: tuple[Rate, ...] = ()
+
+    def __post_init__(self) -> None:
+        example = 'write ["0-1", "2,3"] for two tiers, the fastest first'
+        try:
+            levels = [parse_numbers(nodes) for nodes in self.nodes or ()]
+        except ValueError as error:
+            raise ValueError(f"nodes has {error}; {example}") from None
+        if self.nodes is not None and not (levels and all(levels)):
+            raise ValueError(f"nodes must name NUMA nodes for each tier; {example}")
+        if sum(map(len, levels)) != len(frozenset().union(*levels)):
+            raise ValueError("nodes has a NUMA node in two tiers")
+        if (
+            levels
+            and self.bandwidth
+            and (len(self.bandwidth) != len(levels) or 0 in self.bandwidth)
+        ):
+            raise ValueError("bandwidth must have one figure above zero for each tier")
+        self.is_for("")
+
+    def is_for(self, host: str) -> bool:
+        if self.hosts == ANY:
+            return True
+        from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+
+        try:
+            names = NodeSet(self.hosts, resolver=RESOLVER_NOGROUP)
+        except NodeSetException:
+            names = None
+        if not names or not re.fullmatch(r"[\w.,\[\]-]+", self.hosts):
+            raise ValueError('hosts must be a list of Slurm\'s nodes, as in "cxl[01-32]", or "*"')
+        return bool(host) and host in names
+
+
+class TierSteering(_Section, frozen=True):
+    """For each class, the Slurm feature of the nodes that suit it."""
+
+    require: bool = False
+    partitions: Names = (ANY,)
+    latency: str | None = None
+    short: str | None = None
+    bandwidth: str | None = None
+    capacity: str | None = None
+
+    def __post_init__(self) -> None:
+        self._check_names("partitions")
+        for key, feature in self.features().items():
+            if not re.fullmatch(r"[\w.=:-]+", feature, re.ASCII):
+                raise ValueError(f'{key} must be one feature of Slurm\'s nodes, as in "cxl"')
+
+    def features(self) -> dict[str, str]:
+        named = {key: getattr(self, key) for key in get_args(Class)}
+        return {key: feature for key, feature in named.items() if feature is not None}
+
+
 class Config(_Section, frozen=True):
     cluster: Cluster = Cluster()
     planner: Planner = Planner()
@@ -205,10 +289,16 @@ class Config(_Section, frozen=True):
     flush_behind: FlushBehind = FlushBehind()
     time_limit: TimeLimit = TimeLimit()
     containers: Containers = Containers()
+    tiers: Tiers = Tiers()
+    tier_layout: tuple[TierLayout, ...] = ()
+    tier_steering: TierSteering = TierSteering()
 
     def __post_init__(self) -> None:
         if self.flush_behind.mode != "off" and not 0 < self.node.pool <= self.flush_behind.memory:
             raise ValueError("flush_behind.memory must hold a node.pool, or no victim would fit")
+
+    def tier_layout_of(self, host: str) -> TierLayout | None:
+        return next((layout for layout in self.tier_layout if layout.is_for(host)), None)
 
 
 def path_in_use(path: Path | None = None) -> Path:

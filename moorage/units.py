@@ -71,6 +71,17 @@ def parse_rate_bytes(text: str) -> int:
     return parse_size_bytes(re.sub(r"(?i)\s*(?:/\s*s(?:ec(?:ond)?)?|(?<=b)ps)\s*$", "", text))
 
 
+def parse_numbers(text: str) -> frozenset[int]:
+    """Read `0-3,8`, as the kernel lists CPUs and NUMA nodes."""
+    numbers: set[int] = set()
+    for part in filter(None, "".join(text.split()).split(",")):
+        match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", part, re.ASCII)
+        if not match or int(match[2] or match[1]) < int(match[1]) or re.search(r"\d\s+\d", text):
+            raise BadInputError(f'"{printable(text)}", which is no list of numbers')
+        numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return frozenset(numbers)
+
+
 def format_time(seconds: float) -> str:
     """`0.4 s`, `45 s`, `12 min` or `6.5 h`."""
     if seconds < 0.095:

@@ -22,6 +22,7 @@ local MAX_PATH_BYTES = 1024
 -- The signals that scancel knows by name and a program can catch.
 local SIGNALS = { HUP = 1, INT = 2, QUIT = 3, USR1 = 10, USR2 = 12, ALRM = 14, TERM = 15,
                   URG = 23, XCPU = 24 }
+local TIER_CLASSES = { latency = true, bandwidth = true, capacity = true, short = true }
 
 local function load_policy()
     local folder = debug.getinfo(1, "S").source:match("^@(.*/)") or ""
@@ -307,6 +308,41 @@ local function image_entry(image, job)
     end
 end
 
+-- Slurm tries `prefer` in place of the job's constraint, so it must hold that too.
+local function steer(job, feature, steering)
+    local own = filled(job.features)
+    if own and ("&" .. own .. "&"):find("&" .. feature .. "&", 1, true) then
+        return
+    elseif filled(job.prefer) or (own and own:find("[%[(*]")) then
+        slurm.log_user("moorage: --mem-tier leaves your own choice of nodes alone; "
+            .. "those that suit the class have the feature %s", feature)
+        return
+    end
+    local wanted = own and own:find("|") and "(" .. own .. ")" or own
+    job[steering.require and "features" or "prefer"] = wanted and wanted .. "&" .. feature or feature
+end
+
+local function check_tier(text, job, partitions)
+    local class, tiers = text:lower(), policy and policy.tiers
+    if not TIER_CLASSES[class] then
+        refuse("mem-tier", text, "not a class; write latency, bandwidth, capacity or short")
+    elseif not tiers or tiers.mode ~= "enforce" then
+        slurm.log_user("moorage: this site %s --mem-tier; the kernel places the job's memory",
+            tiers and tiers.mode == "observe" and "only observes" or "has switched off")
+    elseif tiers.features[class]
+        and allows(tiers.partitions, job.partition or default_partition(partitions)) then
+        steer(job, tiers.features[class], tiers)
+    end
+end
+
+local function check_inputs(text, class)
+    if not class then
+        refuse("mem-input", text, "say how the job uses memory, with --mem-tier")
+    elseif ("," .. text .. ","):find(",,") or #text > 2 * MAX_PATH_BYTES then
+        refuse("mem-input", text, "write files or folders with commas between, in 2,048 bytes")
+    end
+end
+
 -- A hand-over's reservation is made out to a user, and is meant for one job of theirs.
 local function check_reservation(names, job_id)
     local own = job_id and string.format("%s%d", RESERVATION_PREFIX, job_id)
@@ -343,6 +379,12 @@ local function submit(job, partitions)
     end
     if flags.sif then
         check_image(flags.sif, job)
+    end
+    if flags["mem-input"] then
+        check_inputs(flags["mem-input"], flags["mem-tier"])
+    end
+    if flags["mem-tier"] then
+        check_tier(flags["mem-tier"], job, partitions)
     end
     set_record(job, entries[1] and "moorage/1:" .. table.concat(entries, ","))
 end

@@ -12,6 +12,8 @@ from moorage.daemons.node.images.server import serve_images
 from moorage.daemons.node.images.stager import Stager
 from moorage.daemons.node.jobs import Jobs
 from moorage.daemons.node.server import Server
+from moorage.daemons.node.tiers.server import serve_tiers
+from moorage.daemons.node.tiers.service import Service
 from moorage.daemons.node.uplink import Uplink
 from moorage.daemons.service import Hangups, announce_start, start_service
 from moorage.daemons.site import NODE_RESTART_KEYS, Site
@@ -44,18 +46,28 @@ async def _serve(site: Site, hangups: Hangups, node: str, run_dir: Path) -> None
     flushers = Flushers(site, run_dir / "flushers")
     jobs = Jobs(run_dir / "jobs", uid_of(site.config.cluster.slurmd_user), flushers)
     stager = Stager(site, node)
-    uplink = Uplink(site, node, jobs, flushers, stager, run_dir / "off")
+    tiers = Service(site, node, run_dir)
+    uplink = Uplink(site, node, jobs, flushers, stager, tiers, run_dir / "off")
     jobs.refresh()
+    tiers.tend()
 
     def reload() -> None:
         if hangups.take():
             site.reload()
             uplink.changed()
 
+    async def tend_tiers() -> None:
+        while True:
+            await asyncio.sleep(_CALM_POLL_S)
+            tiers.tend()
+
     asyncio.get_running_loop().add_reader(hangups, reload)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(Server(jobs, flushers, uplink).serve(run_dir / "node.sock"))
-        tasks.create_task(serve_images(run_dir / "images.sock", stager))
+        tasks.create_task(serve_images(run_dir / "images.sock", stager, tiers.hold_image))
+        tasks.create_task(serve_tiers(run_dir / "tiers.sock", tiers))
+        tasks.create_task(tiers.placer.run())
+        tasks.create_task(tend_tiers())
         # Lets them bind their sockets first.
         await asyncio.sleep(0)
         log.info("serving %s", run_dir)

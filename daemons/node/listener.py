@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import struct
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -17,6 +18,9 @@ from moorage.protocol.packets import Peer
 
 # Two for each hardware thread of a large node.
 _MAX_CONNECTIONS_PER_USER = 1024
+_SO_PEERGROUPS = 59
+# The most that Python's getsockopt reads: 256 groups.
+_GROUPS_BYTES = 1024
 
 
 class Listener:
@@ -76,3 +80,10 @@ def send_or_drop(sock: socket.socket, message: msgspec.Struct) -> None:
     """Never waits: a client that does not read misses the message."""
     with contextlib.suppress(OSError):
         packets.send(sock, message)
+
+
+def groups_of(sock: socket.socket) -> tuple[int, ...]:
+    with contextlib.suppress(OSError):
+        raw = sock.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _GROUPS_BYTES)
+        return tuple(gid for (gid,) in struct.iter_unpack("I", raw))
+    return ()

@@ -1,12 +1,15 @@
 """What /proc says of a process."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from moorage.units import parse_numbers
 
 # Positions in /proc/PID/stat, counted from the field after the name.
 _STATE, _PARENT, _SESSION, _THREADS, _STARTED, _EXIT_STATUS = 0, 1, 3, 17, 19, 49
 _MAX_DEPTH = 256
+_MAX_NUMA_NODES = 1024
 # A task that is gone without a record of its status.
 UNKNOWN_STATUS = -1
 
@@ -61,9 +64,22 @@ def zombie_status(pid: int) -> int | None:
     return int(fields[_EXIT_STATUS]) if ended else None
 
 
-def credentials_of(pid: int) -> Credentials:
+def status_of(pid: int) -> dict[bytes, list[bytes]]:
     # Bytes, because the process chooses its own name.
     lines = Path(f"/proc/{pid}/status").read_bytes().split(b"\n")
-    status = {key: value.split() for key, _, value in (line.partition(b":") for line in lines)}
+    return {key: value.split() for key, _, value in (line.partition(b":") for line in lines)}
+
+
+def confines(status: dict[bytes, list[bytes]]) -> tuple[frozenset[int], Collection[int]]:
+    """The CPUs and the NUMA nodes that a process may use."""
+    cpus, nodes = (status.get(b"%s_allowed_list" % kind) for kind in (b"Cpus", b"Mems"))
+    return (
+        parse_numbers(cpus[0].decode() if cpus else ""),
+        parse_numbers(nodes[0].decode()) if nodes else range(_MAX_NUMA_NODES),
+    )
+
+
+def credentials_of(pid: int) -> Credentials:
+    status = status_of(pid)
     umask = int(status.get(b"Umask", [b"077"])[0], 8)
     return Credentials(int(status[b"Uid"][1]), [int(gid) for gid in status[b"Groups"]], umask)

@@ -13,6 +13,7 @@ from moorage.daemons import audit
 from moorage.daemons.node.flushers import Flushers
 from moorage.daemons.node.images.stager import Stager
 from moorage.daemons.node.jobs import Jobs
+from moorage.daemons.node.tiers.service import Service
 from moorage.daemons.site import Site
 from moorage.protocol import cluster
 from moorage.protocol.link import LINK_ERRORS, Link
@@ -28,11 +29,19 @@ _CALM_GAP_S = 0.5
 
 class Uplink:
     def __init__(
-        self, site: Site, node: str, jobs: Jobs, flushers: Flushers, stager: Stager, off: Path
+        self,
+        site: Site,
+        node: str,
+        jobs: Jobs,
+        flushers: Flushers,
+        stager: Stager,
+        tiers: Service,
+        off: Path,
     ) -> None:
         """`off` exists while the planner's last word was "off", so that a restart keeps to it."""
         self._site, self._node, self._jobs, self._flushers = site, node, jobs, flushers
         self._stager, self._off, self._started_at = stager, off, time.time()
+        self._tiers = tiers
         site.follow_planner(not off.exists())
         self._changed = asyncio.Event()
         self._ordered = asyncio.Event()
@@ -69,7 +78,7 @@ class Uplink:
         sent = None
         while True:
             self._changed.clear()
-            state = (self._obeyed, self._jobs.reports(), self._vitals())
+            state = (self._obeyed, self._jobs.reports(), self._vitals(), self._tiers.reports())
             if state != sent:
                 await link.send(cluster.Report(time.time(), *state))
                 sent = state
@@ -110,6 +119,7 @@ class Uplink:
             pools=self._flushers.pools(behind=False),
             pools_behind=self._flushers.pools(behind=True),
             actions=tuple((*kind, count) for kind, count in audit.trail.counts().items()),
+            tier_fault=self._tiers.placer.fault,
         )
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import msgspec
 
-from moorage.daemons.planner import explain
+from moorage.daemons.planner import explain, memory
 from moorage.daemons.planner.admission import CANNOT
 from moorage.daemons.planner.health import Health
 from moorage.daemons.planner.rehearsals import Rehearsals
@@ -101,6 +101,7 @@ class Desk:
                 and (job.state == "PENDING" or job.id in survey.state.handovers)
             ),
             checkpointing=tuple(checkpointing),
+            memory=memory.by_job(survey.reports.tiers(), memory.names_of(jobs)),
             events=tuple(events[-_RECENT_EVENTS:]),
             flushing=tuple(
                 questions.FlushingStatus(job.id, job.user, _flushing(eviction), eviction.evicted_at)

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from moorage.daemons import audit
+from moorage.daemons.planner import memory
 from moorage.daemons.planner.exporter import Exporter
 from moorage.daemons.planner.reports import Reports
 from moorage.daemons.planner.state import Journal
@@ -27,6 +28,7 @@ Kind = Literal[
     "nodes_missing",
     "nodes_off",
     "rules_ignored",
+    "tiers",
 ]
 # Of the different things that nodes say, so that a broken cluster still fits on a screen.
 _MOST_NAMED = 3
@@ -42,6 +44,7 @@ class Health(Collector):
         self._busy: frozenset[str] = frozenset()
         self._urgent = {"waiting": 0, "late": 0}
         self._ignores_rules = False
+        self._names: memory.Names = {}
 
     def note(self, survey: Survey | None) -> None:
         """None while the planner does not look."""
@@ -52,6 +55,7 @@ class Health(Collector):
             if survey and job.request.urgent_s is not None
             if job.state == "PENDING" and not job.held
         ]
+        self._names = memory.names_of(jobs)
         self._busy = survey.busy_nodes if survey else frozenset()
         self._urgent = {"waiting": late.count(False), "late": late.count(True)}
         self._ignores_rules = survey is not None and survey.ignores_rules
@@ -86,6 +90,8 @@ class Health(Collector):
             yield "audit", f"on the planner {fault}"
         for nodes, said in by_saying(lambda each: each.audit_fault):
             yield "audit", f"on {nodes} {said}"
+        for nodes, said in by_saying(lambda each: each.tier_fault):
+            yield "tiers", f"memory tiers on {nodes}: {said}"
         if fault := self._exporter.fault:
             yield "metrics", fault
         if silent := busy - self._reports.connected():
@@ -123,6 +129,7 @@ class Health(Collector):
         sizes = {state: sum(each) for state, each in pools.items()}
         yield _gauge("moorage_pool_bytes", "The most that their pools may hold.", "state", sizes)
         yield self._actions()
+        yield from memory.metrics(memory.by_job(self._reports.tiers(), self._names))
 
     def _actions(self) -> Metric:
         family = CounterMetricFamily(

@@ -8,7 +8,16 @@ from dataclasses import dataclass
 
 import msgspec
 
-from moorage.protocol.cluster import Answer, Ask, Flush, JobReport, Report, Timing, Vitals
+from moorage.protocol.cluster import (
+    Answer,
+    Ask,
+    Flush,
+    JobReport,
+    Report,
+    TierReport,
+    Timing,
+    Vitals,
+)
 
 # A node daemon that restarts is back well within this, and its jobs can still save.
 _TRUST_AFTER_DISCONNECT_S = 10
@@ -41,6 +50,7 @@ class Checkpointing:
 class _Node:
     jobs: dict[tuple[int, int], JobReport]
     vitals: Vitals | None = None
+    tiers: tuple[TierReport, ...] = ()
     disconnected_at: float | None = None
 
 
@@ -64,7 +74,7 @@ class Reports:
         }
         with self._lock:
             before = self._nodes.get(node, _Node({}))
-            self._nodes[node] = _Node(jobs, report.vitals)
+            self._nodes[node] = _Node(jobs, report.vitals, report.tiers)
             if report.vitals:
                 self._count_actions(before.vitals, report.vitals, shift)
         return _answers(jobs.values()) != _answers(before.jobs.values())
@@ -83,6 +93,11 @@ class Reports:
         with self._lock:
             heard = ((name, n.vitals) for name, n in self._nodes.items() if not n.disconnected_at)
             return {name: vitals for name, vitals in heard if vitals}
+
+    def tiers(self) -> dict[str, tuple[TierReport, ...]]:
+        """Of the connected nodes."""
+        with self._lock:
+            return {name: n.tiers for name, n in self._nodes.items() if not n.disconnected_at}
 
     def actions(self) -> dict[tuple[str, str], int]:
         """What all node daemons have done since the planner started. No count ever falls."""

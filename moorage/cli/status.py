@@ -10,9 +10,9 @@ import typer
 from moorage import config
 from moorage.cli.output import ConfigOption, JsonFlag, print_json, print_table
 from moorage.errors import BadInputError
-from moorage.protocol.questions import AskStatus, AskWhy, Event, Status, Why, ask
+from moorage.protocol.questions import AskStatus, AskWhy, Event, MemoryStatus, Status, Why, ask
 from moorage.slurm.values import hostlist
-from moorage.units import format_clock, format_time, printable
+from moorage.units import format_clock, format_size, format_time, printable
 
 JobArgument = Annotated[
     str, typer.Argument(metavar="JOB", help="A job's id, or an array element's, as in 12_3.")
@@ -26,7 +26,7 @@ def job_id(text: str) -> str:
 
 
 def status(config_path: ConfigOption = None, as_json: JsonFlag = False) -> None:
-    """Show urgent jobs, hand-overs and checkpointing jobs. Exits 1 if something is unhealthy."""
+    """Show urgent jobs, hand-overs, checkpoints and memory tiers. Exits 1 if unhealthy."""
     answer = ask(config.load(config_path), AskStatus(), Status)
     if as_json:
         print_json(answer)
@@ -76,9 +76,23 @@ def _print_status(answer: Status) -> None:
         ]
         headers = ("job", "user", "nodes", "asked by", "unsaved work", "time to save")
         print_table("\nJobs that can save", headers, rows)
+    if answer.memory:
+        _print_memory(answer.memory)
     if answer.events:
         print("\nLately")
         _print_events(answer.events, named=True)
+
+
+def _print_memory(jobs: Sequence[MemoryStatus]) -> None:
+    levels = max(len(job.tier_bytes) for job in jobs)
+    rows = []
+    for job in jobs:
+        sizes = [*job.tier_bytes, *[0] * (levels - len(job.tier_bytes)), job.swapped_bytes]
+        sizes += [job.promoted_bytes, job.demoted_bytes, sum(job.failed_bytes.values())]
+        rows.append((job.id, printable(job.user), job.mem_tier, *map(format_size, sizes)))
+    tiers = (f"tier {level}" for level in range(levels))
+    headers = ("job", "user", "class", *tiers, "swapped", "promoted", "demoted", "not moved")
+    print_table("\nMemory by tier, the fastest first", headers, rows)
 
 
 def _print_events(events: Sequence[Event], named: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from moorage.config import Config, uid_of
+from moorage.policies.tiers import Class
 from moorage.protocol.job import Reason, Refused, Seconds, Welcome
 from moorage.protocol.link import HANDSHAKE_S, MAX_HELLO_BYTES, Link
 from moorage.protocol.munge import Munge
@@ -69,6 +70,40 @@ class JobReport(msgspec.Struct, frozen=True):
     timing: Timing | None = None
 
 
+class Migrations(msgspec.Struct, frozen=True, omit_defaults=True):
+    """In bytes, but for the batches and their time."""
+
+    promoted: int = 0
+    demoted: int = 0
+    # What could not be moved, by the cause.
+    pinned: int = 0
+    shared: int = 0
+    no_room: int = 0
+    batches: int = 0
+    seconds: float = 0
+
+    def __add__(self, other: "Migrations") -> "Migrations":
+        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
+        return Migrations(*map(sum, pairs))
+
+    @property
+    def failed(self) -> int:
+        return self.pinned + self.shared + self.no_room
+
+
+class TierReport(msgspec.Struct, frozen=True):
+    """The steps of one job that have one class, on one node."""
+
+    raw_id: int
+    kind: Class
+    # The fastest first.
+    tier_bytes: tuple[int, ...]
+    # On NUMA nodes that are in no tier.
+    other_bytes: int = 0
+    swapped_bytes: int = 0
+    migrations: Migrations = Migrations()
+
+
 class Vitals(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of the node daemon itself, for `moorage status` and the metrics."""
 
@@ -83,6 +118,7 @@ class Vitals(msgspec.Struct, frozen=True, omit_defaults=True):
     pools_behind: tuple[int, ...] = ()
     # An action, an outcome, and how many there have been since it started.
     actions: tuple[tuple[str, str, int], ...] = ()
+    tier_fault: str = ""
 
 
 class Report(msgspec.Struct, tag="report", frozen=True):
@@ -91,6 +127,7 @@ class Report(msgspec.Struct, tag="report", frozen=True):
     obeyed: int
     jobs: tuple[JobReport, ...]
     vitals: Vitals | None = None
+    tiers: tuple[TierReport, ...] = ()
 
 
 class Mark(msgspec.Struct, frozen=True):

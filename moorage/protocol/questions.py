@@ -85,6 +85,25 @@ class FlushingStatus(msgspec.Struct, frozen=True):
     since: float
 
 
+class MemoryStatus(msgspec.Struct, frozen=True):
+    """The steps of one job that have one class, over all its nodes that have tiers."""
+
+    id: str
+    user: str
+    mem_tier: str
+    nodes: int
+    # The fastest first.
+    tier_bytes: tuple[int, ...]
+    other_bytes: int
+    swapped_bytes: int
+    promoted_bytes: int
+    demoted_bytes: int
+    # By the cause.
+    failed_bytes: dict[str, int]
+    batches: int
+    moving_seconds: float
+
+
 class Status(msgspec.Struct, frozen=True):
     mode: str
     nodes_connected: int
@@ -94,6 +113,7 @@ class Status(msgspec.Struct, frozen=True):
     events: tuple[Event, ...]
     flushing: tuple[FlushingStatus, ...] = ()
     enabled: bool = True
+    memory: tuple[MemoryStatus, ...] = ()
 
 
 class Why(msgspec.Struct, frozen=True):

@@ -59,6 +59,12 @@ def write_submit_module(folder: Path, config: Config) -> str:
         "time_limit": config.time_limit.mode if config.cluster.enabled else "off",
         "max_continue": config.time_limit.max_continue,
         "urgent": [asdict(urgent.rule()) for urgent in config.urgent],
+        "tiers": {
+            "mode": config.tiers.mode if config.cluster.enabled else "off",
+            "features": config.tier_steering.features(),
+            "require": config.tier_steering.require,
+            "partitions": config.tier_steering.partitions,
+        },
     }
     _replace(folder / "moorage_policy.lua", f"-- Made from moorage.toml.\nreturn {_lua(table)}\n")
     # Unprotected, a missing module would stop slurmctld.

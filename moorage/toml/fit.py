@@ -108,6 +108,9 @@ class _Fitter:
         try:
             if isinstance(wanted, inspect.CustomType):
                 return self._read_value(wanted.cls, value)
+            item = getattr(wanted, "item_type", None)
+            if isinstance(item, inspect.CustomType) and isinstance(value, list):
+                return tuple(self._read_value(item.cls, each) for each in value)
             return msgspec.convert(value, kind)
         except msgspec.ValidationError:
             meant = _meant(value, wanted)

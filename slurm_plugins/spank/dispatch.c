@@ -33,7 +33,7 @@ HOOK(init)
 HOOK(init_post_opt)
 {
 	if (submitting()) {
-		if (!allow_image())
+		if (!allow_image() || !allow_tier())
 			exit(EXIT_FAILURE);
 		if (checkpoints())
 			append_to_log();
@@ -43,6 +43,8 @@ HOOK(init_post_opt)
 		recover_flags(spank);
 		if (checkpoints() && locate_step(spank, ARGUMENT("run_dir"), &step))
 			record_step(spank, &step);
+		if (flags[MEM_TIER])
+			record_tier(spank, ARGUMENT("run_dir"));
 	}
 	return ESPANK_SUCCESS;
 }
@@ -60,11 +62,13 @@ HOOK(user_init)
 		export_environment(spank, &step);
 		claim_command(spank, &step);
 	}
+	export_tier(spank);
 	return ESPANK_SUCCESS;
 }
 
 HOOK(task_init)
 {
+	allocate_by_tier(spank);
 	if (flags[SIF])
 		launch_in_image(spank, ARGUMENT("run_dir"), ARGUMENT("runtime"), ARGUMENT("setuid"));
 	start_command_runner(spank, &step);
@@ -82,6 +86,7 @@ HOOK(task_exit)
 {
 	if (step.recorded)
 		record_exit(spank);
+	summarise_tier(spank);
 	/* A job without our flags may still have been a victim, whose log is owed the reason. */
 	if (step.recorded ||
 	    (!checkpoints() && locate_step(spank, ARGUMENT("run_dir"), &step) && step.batch))
@@ -95,5 +100,6 @@ HOOK(exit)
 {
 	if (step.recorded)
 		remove_record(&step);
+	remove_tier_record();
 	return ESPANK_SUCCESS;
 }

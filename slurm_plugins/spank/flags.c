@@ -59,6 +59,11 @@ static struct spank_option options[FLAG_COUNT] = {
 	 1, SIF, remember},
 	{"sif-bind", "SRC[:DEST[:ro]],...", "Show these files or folders of the host in the image.",
 	 1, SIF_BIND, remember},
+	{"mem-tier", "latency|bandwidth|capacity|short",
+	 "How the job uses memory, on nodes that have fast and slow memory.", 1, MEM_TIER, remember},
+	{"mem-input", "PATH,...",
+	 "Hold these read-only files or folders in memory, once a node, while the job runs.",
+	 1, MEM_INPUT, remember},
 };
 
 void register_flags(spank_t spank)

@@ -15,11 +15,15 @@
 /* Other plugins share the process, so only Slurm's entry points are exported. */
 #pragma GCC visibility push(hidden)
 
+#define FITS(buffer, ...) ((size_t)snprintf(buffer, sizeof(buffer), __VA_ARGS__) < sizeof(buffer))
 #define FLAG_VARIABLE "SLURM_SPANK__SLURM_SPANK_OPTION_moorage_"
 /* Slurm passes on only a flag's last value. Variables named so survive --export=NONE. */
 #define ALL_BINDS "SLURM_MOORAGE_SIF_BIND"
 
-enum flag { URGENT, CKPT_DIR, CKPT_SIGNAL, CKPT_COMMAND, CKPT_CONTINUE, SIF, SIF_BIND, FLAG_COUNT };
+enum flag {
+	URGENT, CKPT_DIR, CKPT_SIGNAL, CKPT_COMMAND, CKPT_CONTINUE, SIF, SIF_BIND, MEM_TIER, MEM_INPUT,
+	FLAG_COUNT
+};
 
 /* NULL where the flag was not given. */
 extern char *flags[FLAG_COUNT];
@@ -77,6 +81,14 @@ bool guard_step(spank_t spank);
 void launch_in_image(spank_t spank, const char *run_dir, const char *runtime, const char *setuid);
 void shell_in_image(const char *command, char **environment);
 void await_container(spank_t spank);
+
+/* tier.c */
+bool allow_tier(void);
+void record_tier(spank_t spank, const char *run_dir);
+void export_tier(spank_t spank);
+void allocate_by_tier(spank_t spank);
+void summarise_tier(spank_t spank);
+void remove_tier_record(void);
 
 #pragma GCC visibility pop
 #endif

@@ -13,8 +13,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define FITS(buffer, ...) ((size_t)snprintf(buffer, sizeof(buffer), __VA_ARGS__) < sizeof(buffer))
-
 static int record_fd = -1;
 
 /*

@@ -1,4 +1,4 @@
-"""Runs in the guest, and calls the functions of `inside` for the host: one line of JSON each way."""
+"""Runs in the guest, and calls the functions of `inside` for the host: a line of JSON each way."""
 
 import json
 import os

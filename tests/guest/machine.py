@@ -60,6 +60,7 @@ class Guest:
     def __init__(self, folder, memories, *, kernel="6.12", swap_mb=0, hmat=True):
         self._folder, self.exchange = folder, folder / "exchange"
         self.exchange.mkdir(parents=True)
+        self.exchange.chmod(0o777)
         kernel = KERNELS / f"linux-{kernel}"
         self._line, theirs = socket.socketpair()
         argv = [
@@ -70,7 +71,10 @@ class Guest:
             *("-kernel", kernel / "vmlinuz", "-initrd", _initramfs(folder, kernel)),
             *("-append", "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off"),
             *_numa(memories, hmat),
-            *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
+            *(
+                "-virtfs",
+                "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
+            ),
             *("-virtfs", f"local,path={self.exchange},mount_tag=exchange,security_model=none"),
             *("-chardev", f"socket,id=agent,fd={theirs.fileno()}", "-device", "virtio-serial"),
             *("-device", "virtserialport,chardev=agent,name=agent"),

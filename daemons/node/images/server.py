@@ -5,16 +5,15 @@ the copy's path, or nothing.
 """
 
 import asyncio
-import contextlib
 import re
 import socket
-import struct
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from moorage.daemons.node.images.source import User
 from moorage.daemons.node.images.stager import Stager
-from moorage.daemons.node.listener import Listener, readable
+from moorage.daemons.node.listener import Listener, groups_of, readable
 from moorage.protocol.packets import Peer, ProtocolError
 
 _REQUEST = re.compile(rb"1 (\d{1,19}) (-?\d{1,19}) (/[^\0]*)")
@@ -23,18 +22,19 @@ _REQUEST_S = 5
 _TICK_S = 1
 # The task then runs its image where it lies, and the copy goes on for later ones.
 _LONGEST_WAIT_S = 60
-_SO_PEERGROUPS = 59
-# The most that Python's getsockopt reads: 256 groups.
-_GROUPS_BYTES = 1024
 
 
-async def serve_images(path: Path, stager: Stager) -> None:
+async def serve_images(
+    path: Path, stager: Stager, hold: Callable[[Peer, User, bytes], None]
+) -> None:
+    """`hold` is told of each copy that a task is given."""
+
     async def attend(sock: socket.socket, peer: Peer) -> None:
         async with asyncio.timeout(_REQUEST_S):
             await readable(sock)
         if not (request := _REQUEST.fullmatch(sock.recv(_REQUEST_BYTES))):
             raise ProtocolError("not a request for an image")
-        user = User(peer.uid, peer.gid, _groups_of(sock))
+        user = User(peer.uid, peer.gid, groups_of(sock))
         if not (staging := stager.stage(user, request[3], "a task starts")):
             return
         told_bytes, give_up = -1, time.monotonic() + _LONGEST_WAIT_S
@@ -48,12 +48,6 @@ async def serve_images(path: Path, stager: Stager) -> None:
         copy = staging.outcome.result()
         if copy and (copy.size_bytes, copy.modified_ns) == (int(request[1]), int(request[2])):
             sock.send(bytes(copy.path), socket.MSG_NOSIGNAL)
+            hold(peer, user, bytes(copy.path))
 
     await Listener(attend).serve(path)
-
-
-def _groups_of(sock: socket.socket) -> tuple[int, ...]:
-    with contextlib.suppress(OSError):
-        raw = sock.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _GROUPS_BYTES)
-        return tuple(gid for (gid,) in struct.iter_unpack("I", raw))
-    return ()

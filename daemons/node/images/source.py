@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from moorage.errors import MoorageError
 
 # Where a daemon that itself runs in an image finds the host's files.
-_HOST_ROOT_VARIABLE = "MOORAGE_HOST_ROOT"
+HOST_ROOT_VARIABLE = "MOORAGE_HOST_ROOT"
 _BLOCK_BYTES = 1 << 20
 _STALL_S = 30
 # A copy holds room in the cache, so it may not trickle for ever.
@@ -40,7 +40,7 @@ class Source:
         ids = map(str, (user.uid, user.gid, *user.groups))
         with theirs:
             self._child = subprocess.Popen(
-                [*program, os.fsdecode(path), os.environ.get(_HOST_ROOT_VARIABLE, ""), *ids],
+                [*program, os.fsdecode(path), os.environ.get(HOST_ROOT_VARIABLE, ""), *ids],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -1,0 +1,1 @@
+"""Memory tiers: the daemon's side, and the placer that it starts to move pages."""

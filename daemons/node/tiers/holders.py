@@ -1,0 +1,113 @@
+"""Starts and ends the processes that hold jobs' inputs and images in memory."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from moorage.daemons import audit
+from moorage.daemons.node.images.source import HOST_ROOT_VARIABLE
+from moorage.daemons.node.tiers.orders import Holder
+from moorage.daemons.node.tiers.records import Input
+from moorage.units import format_count, format_size, printable
+
+# Each is a process.
+MAX_PER_JOB = 16
+_MAX_PER_USER = 64
+
+
+@dataclass
+class _Held:
+    job: int
+    wanted: Input
+    child: subprocess.Popen[bytes]
+    # What the child has said; None while it reads.
+    said: str | None = None
+    size_bytes: int = 0
+
+
+class Holders:
+    def __init__(self) -> None:
+        self._held: dict[tuple[int, bytes], _Held] = {}
+        self._leaving: list[subprocess.Popen[bytes]] = []
+
+    def start(self, job: int, wanted: Input, user_bytes: int, nodes: Sequence[int]) -> None:
+        """One of a user's reads at a time, so that each knows how much of the bound is left."""
+        theirs = [held for held in self._held.values() if held.wanted.uid == wanted.uid]
+        if (job, wanted.path) in self._held or any(held.said is None for held in theirs):
+            return
+        if os.geteuid() not in (0, wanted.uid) or len(theirs) >= _MAX_PER_USER:
+            return
+        others = {held.wanted.path: held.size_bytes for held in theirs}
+        left = max(0, user_bytes - sum(others.values()) + others.get(wanted.path, 0))
+        program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("hold.py"))]
+        place = [os.fsdecode(wanted.path), os.environ.get(HOST_ROOT_VARIABLE, ""), str(left)]
+        ids = map(str, (wanted.uid, wanted.gid, *wanted.groups))
+        child = subprocess.Popen(
+            [*program, *place, " ".join(map(str, nodes)), *ids],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env={},
+            start_new_session=True,
+        )
+        assert child.stdout
+        os.set_blocking(child.stdout.fileno(), False)
+        self._held[job, wanted.path] = _Held(job, wanted, child)
+
+    def tend(self, jobs: Collection[int]) -> None:
+        """Hears from those that have finished reading, and ends those of other jobs."""
+        for key, held in list(self._held.items()):
+            assert held.child.stdin and held.child.stdout
+            if held.said is None and (line := held.child.stdout.read()) is not None:
+                self._hear(held, line.decode(errors="replace").strip())
+            if held.job not in jobs:
+                held.child.stdin.close()
+                held.child.stdout.close()
+                self._leaving.append(held.child)
+                del self._held[key]
+                if held.size_bytes:
+                    _record("free-input", "its job has ended", held, bytes=held.size_bytes)
+        self._leaving = [child for child in self._leaving if child.poll() is None]
+
+    def holding(self) -> tuple[Holder, ...]:
+        return tuple(
+            Holder(held.child.pid, held.wanted.uid, held.wanted.kind, held.job)
+            for held in self._held.values()
+            if held.size_bytes and held.child.poll() is None
+        )
+
+    def sayings(self, job: int) -> Iterator[str]:
+        for held in self._held.values():
+            if held.job == job:
+                path = printable(held.wanted.path.decode(errors="replace"))
+                yield f"{path}: {held.said or 'it was still being read'}"
+
+    def _hear(self, held: _Held, line: str) -> None:
+        with contextlib.suppress(ValueError):
+            count, held.size_bytes, left_out = map(int, line.split())
+            held.said = f"{format_size(held.size_bytes)} in {format_count(count, 'file')} held"
+            if left_out:
+                held.said += f"; {left_out:,} left out, as unreadable or beyond the site's bound"
+            _record("hold-input", "its job has started", held, bytes=held.size_bytes, files=count)
+            return
+        error = printable(line[1:]) or "its reader died"
+        held.said = f"not held: {error}"
+        _record("hold-input", "its job has started", held, error=error)
+
+
+def _record(action: audit.NodeAction, why: str, held: _Held, **facts: int | str) -> None:
+    audit.record(
+        action,
+        why,
+        outcome="failed" if "error" in facts else "done",
+        fold="error" in facts,
+        job=str(held.job),
+        uid=held.wanted.uid,
+        path=held.wanted.path.decode(errors="replace"),
+        **facts,
+    )

@@ -1,0 +1,181 @@
+"""Spends the looks: quickly while a job's heat is unknown or changing, and a few a second after."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from moorage.daemons.node.tiers.sources import SOURCES
+from moorage.daemons.node.tiers.sources.source import TRIALS, Probe, Source, UnusableError
+from moorage.daemons.node.tiers.space import Space
+from moorage.policies import heat
+from moorage.policies.heat import Indices, Look, Mask
+
+log = logging.getLogger(__name__)
+
+# By whether pages are huge. One of those is used 512 times as often as a small one.
+_FIRST_WINDOW_S = {True: 0.001, False: 0.032}
+_CALM_GAP_S = 0.5
+_CALM_BLOCKS = 64
+# A calm process is gone over once in this many looks, as far as the budget allows.
+_CALM_LOOKS = 100
+# Shares of a process's blocks that have been seen only once, and of a look's that have changed.
+_UNSETTLED, _DRIFTING = 0.02, 0.03
+# A pause that lasts this long is believed.
+_LULL_S = 15
+_RETRY_S = 60
+# The least that flushes the whole TLB: see sources/tlb.py.
+_HUGE_DECOY = 35
+
+
+@dataclass
+class _Lane:
+    """The blocks of one process that have one page size."""
+
+    space: Space
+    is_huge: bool
+    window_s: float
+    looked_at: float = 0
+    looks: int = 0
+    drifts: bool = False
+    lull_since: float | None = None
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self._lanes: dict[tuple[Space, bool], _Lane] = {}
+        self._draws = np.random.default_rng()
+        self._source: Source | None = None
+        self._wanted, self._retry_at, self._closed_s = "", 0.0, 0.0
+        self._failed: dict[str, str] = {}
+        self.source_name, self.fault = "none", ""
+        # Whether there is more to learn at once.
+        self.is_eager = False
+
+    @property
+    def spent_s(self) -> float:
+        return self._closed_s + (self._source.spent_s if self._source else 0)
+
+    def look(self, spaces: Sequence[Space], fits: float, wanted: str, mark: int) -> None:
+        """`fits` is the share of these processes' memory that the fast tier can hold."""
+        self.is_eager = False
+        if not (source := self._open(wanted, mark)):
+            return
+        lanes = self._due(spaces, calm_too=True)
+        if not lanes:
+            return
+        least_s, most_s = source.windows_s
+        for lane, _, _ in lanes:
+            lane.window_s = min(max(lane.window_s, least_s), most_s)
+        window_s = lanes[0][0].window_s
+        left, chosen, probes = source.capacity(window_s), [], []
+        for lane, among, count in lanes:
+            if lane.window_s == window_s and left >= min(count, _CALM_BLOCKS):
+                blocks, probe = self._aim(lane, among, min(count, left))
+                chosen.append((lane, among, blocks))
+                probes.append(probe)
+                left -= len(blocks)
+        try:
+            readings = source.read(probes, window_s)
+        except UnusableError as error:
+            self._failed[self.source_name] = str(error)
+            self.close()
+            return
+        for (lane, among, blocks), reading in zip(chosen, readings, strict=True):
+            lane.looked_at = time.monotonic()
+            if reading:
+                _learn(lane, among, Look(blocks, reading.hits, TRIALS, reading.scale), fits)
+        self.is_eager = any(readings) and bool(self._due(spaces, calm_too=False))
+
+    def close(self) -> None:
+        """Gives the source back, as when there is nothing to measure."""
+        if self._source:
+            self._closed_s += self._source.spent_s
+            self._source.close()
+        self._source, self._lanes, self.is_eager = None, {}, False
+
+    def _aim(self, lane: _Lane, among: Mask, count: int) -> tuple[Indices, Probe]:
+        space = lane.space
+        lane.looks += 1
+        first, last = _decoy(space, among, lane.is_huge, at_end=lane.looks % 2 == 0)
+        others = among.copy()
+        others[first : last + 1] = False
+        if 2 * others.sum() < among.sum():
+            others = among
+        blocks = heat.choose(space.heat, others, count, self._draws)
+        decoy = (int(space.starts[first]), int(space.ends[last]))
+        return blocks, Probe(space.pid, space.starts[blocks], space.ends[blocks], lane.is_huge, decoy)
+
+    def _due(self, spaces: Sequence[Space], calm_too: bool) -> list[tuple[_Lane, Mask, int]]:
+        """Each with its blocks, and how many of them to try. The longest unseen comes first."""
+        lanes, due, now = {}, [], time.monotonic()
+        for space in spaces:
+            present = space.present
+            for is_huge in (True, False):
+                key, among = (space, is_huge), present & (space.is_huge == is_huge)
+                lane = lanes[key] = self._lanes.get(key) or _Lane(*key, _FIRST_WINDOW_S[is_huge])
+                if space.growing or not (count := int(among.sum())):
+                    continue
+                trials = space.heat.trials[among]
+                unsettled = np.count_nonzero(trials <= TRIALS) > _UNSETTLED * len(present)
+                if (unsettled or lane.drifts) and not lane.lull_since:
+                    due.append((lane, among, count))
+                # A few stray blocks are looked at less often than the bulk.
+                elif calm_too and now > lane.looked_at + _CALM_GAP_S * min(
+                    20, len(present) / count
+                ):
+                    due.append((lane, among, min(count, max(_CALM_BLOCKS, count // _CALM_LOOKS))))
+        self._lanes = lanes
+        return sorted(due, key=lambda each: each[0].looked_at)
+
+    def _open(self, wanted: str, mark: int) -> Source | None:
+        now = time.monotonic()
+        if wanted != self._wanted or (self._failed and now > self._retry_at):
+            # A better source may have come free.
+            self.close()
+            self._wanted, self._failed, self._retry_at = wanted, {}, now + _RETRY_S
+        if self._source:
+            return self._source
+        before = self.source_name
+        self.source_name = "none"
+        for name, make in SOURCES.items():
+            if wanted in ("auto", name) and name not in self._failed:
+                try:
+                    self._source, self.source_name = make(mark), name
+                    break
+                except UnusableError as error:
+                    self._failed[name] = str(error)
+        why = "; ".join(self._failed.values())
+        self.fault = f"no source of heat: {why}" if why and not self._source else ""
+        if self.source_name != before:
+            log.info("heat from %s%s", self.source_name, f" ({why})" if why else "")
+        return self._source
+
+
+def _decoy(space: Space, among: Mask, is_huge: bool, at_end: bool) -> tuple[int, int]:
+    """Its first and last block. Two take turns, so that each is measured, and few are disturbed."""
+    blocks = np.flatnonzero(among)
+    if is_huge:
+        # It must lie within one mapping.
+        runs = np.cumsum(np.r_[0, space.starts[1:] != space.ends[:-1]])[blocks]
+        blocks = blocks[runs == np.bincount(runs).argmax()]
+        blocks = blocks[-_HUGE_DECOY:] if at_end else blocks[:_HUGE_DECOY]
+        return int(blocks[0]), int(blocks[-1])
+    half = np.array_split(blocks, min(2, len(blocks)))[-at_end]
+    hottest = int(half[np.argmax(space.heat.hits[half] / (space.heat.trials[half] + 1))])
+    return hottest, hottest
+
+
+def _learn(lane: _Lane, among: Mask, look: Look, fits: float) -> None:
+    space, now = lane.space, time.monotonic()
+    if heat.is_lull(heat.forget(space.heat, ~among), look):
+        lane.lull_since = lane.lull_since or now
+        if now < lane.lull_since + _LULL_S:
+            return
+    lane.lull_since = None
+    space.heat, changed = heat.learn(space.heat, look, now)
+    lane.drifts = changed > _DRIFTING
+    log.debug("%d: %d blocks at %.2g s (%.2g): %s, %.0f%% changed", space.pid, len(look.blocks), lane.window_s, (1 if lane.is_huge else 512) / look.scale[0], np.histogram(look.hits, 8, (0, TRIALS))[0], 100 * changed)  # XXX
+    lane.window_s = heat.next_window(lane.window_s, look, fits)

@@ -1,0 +1,193 @@
+"""How often a process uses each block of its memory, and which blocks to look at next.
+
+A trial clears a page's accessed bit, waits for a window, and looks at it again. With a share `p` of
+hits, the page is used -ln(1 - p) times a window. Every huge page is hit in a long window, so the
+window is shortened until the blocks that compete for the fast tier differ.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+# Standard deviations in the bounds on a block's heat.
+_Z = 1.5
+# The weight that earlier trials keep at each new look.
+_KEPT = 0.7
+# Trials at windows that differ by more than this do not add up.
+_SAME_WINDOW = 1.6
+# A block has changed if its new bounds are this far from its old ones.
+_CHANGE = 1.5
+# With this share of changed blocks in a look, the program has gone on to something else.
+_NEW_PHASE = 0.1
+# A hot block gets at least this much of an even share of its process's accesses.
+_HOT = 0.5
+_SATURATED, _FAINT = 0.9, 0.6
+# Neighbours speak for unseen blocks if they differ this much less often than by chance.
+_COHERENT = 0.25
+_LEAST_SAMPLE = 32
+# A look with less than this of the expected hits fell into a pause.
+_LULL = 0.2
+
+
+@dataclass(frozen=True)
+class Heat:
+    """One entry a block, in order of address. A block without trials is unknown."""
+
+    hits: Floats
+    trials: Floats
+    # The block's accesses a second, if a trial's page is used once a window.
+    scale: Floats
+    seen_at: NDArray[np.float64]
+
+    @classmethod
+    def unknown(cls, count: int) -> Self:
+        hits, trials, scale = np.zeros((3, count), np.float32)
+        return cls(hits, trials, scale, np.zeros(count))
+
+    def rearranged(self, old: Indices, new: Indices, count: int) -> "Heat":
+        fresh = Heat.unknown(count)
+        for name in ("hits", "trials", "scale", "seen_at"):
+            getattr(fresh, name)[new] = getattr(self, name)[old]
+        return fresh
+
+
+@dataclass(frozen=True)
+class Look:
+    blocks: Indices
+    hits: Floats
+    trials: float
+    scale: Floats
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Accesses a second. A block that was never seen in use has a `low` of 0."""
+
+    low: Floats
+    high: Floats
+    # The least heat of a hot block.
+    hot: float
+
+    @classmethod
+    def even(cls, count: int, is_hot: bool) -> Self:
+        """For memory that is taken to be in use, unmeasured."""
+        heat = np.full(count, 1e9 if is_hot else 1e-9, np.float32)
+        return cls(heat, heat, 1)
+
+
+def is_lull(heat: Heat, look: Look) -> bool:
+    """Whether hardly anything was used. That says little about which blocks matter."""
+    if not (known := heat.trials > 0).any():
+        return False
+    rates = _estimate(heat.hits[known], heat.trials[known], heat.scale[known])
+    sample = rates[:: max(1, len(rates) // 4096)]
+    expected = look.trials * -np.expm1(-sample / look.scale.mean()).mean()
+    return bool(look.hits.mean() < _LULL * expected)
+
+
+def learn(heat: Heat, look: Look, now: float) -> tuple[Heat, float]:
+    """The heat after a look, and the share of the known blocks in it that have changed."""
+    blocks = look.blocks
+    hits, trials, scale = heat.hits[blocks], heat.trials[blocks], heat.scale[blocks]
+    low, high = _interval(hits, trials, scale)
+    new_low, new_high = _interval(look.hits, np.full_like(trials, look.trials), look.scale)
+    changed = (new_low > high * _CHANGE) | (low > new_high * _CHANGE)
+    share = float(changed.sum() / max(_LEAST_SAMPLE, np.count_nonzero(trials)))
+    alike = (scale < look.scale * _SAME_WINDOW) & (look.scale < scale * _SAME_WINDOW)
+    kept = np.where(alike & ~changed, _KEPT, 0)
+    after = Heat(heat.hits.copy(), heat.trials.copy(), heat.scale.copy(), heat.seen_at.copy())
+    if share >= _NEW_PHASE:
+        after, kept = Heat.unknown(len(heat.hits)), kept * 0
+    after.hits[blocks] = hits * kept + look.hits
+    after.trials[blocks] = total = trials * kept + look.trials
+    after.scale[blocks] = (scale * trials * kept + look.scale * look.trials) / total
+    after.seen_at[blocks] = now
+    return after, share
+
+
+def forget(heat: Heat, blocks: Mask) -> Heat:
+    none = np.float32(0)
+    return replace(
+        heat, hits=np.where(blocks, none, heat.hits), trials=np.where(blocks, none, heat.trials)
+    )
+
+
+def bounds(heat: Heat) -> Bounds:
+    """Where heat lies in long runs, a coarse sample speaks for the blocks in between."""
+    low, high = _interval(heat.hits, heat.trials, heat.scale)
+    known, hot_from, is_hot = _survey(heat)
+    if len(known) < len(low) and _is_coherent(is_hot):
+        gaps, left, right = _gaps(heat, known)
+        agree = is_hot[left] == is_hot[right]
+        gaps, left, right = gaps[agree], known[left[agree]], known[right[agree]]
+        low[gaps] = np.minimum(low[left], low[right])
+        high[gaps] = np.maximum(high[left], high[right])
+    return Bounds(low, high, hot_from)
+
+
+def choose(heat: Heat, among: Mask, count: int, draws: np.random.Generator) -> Indices:
+    """Edges between hot and cold runs, then unknown blocks, then those seen longest ago."""
+    # Ties are drawn by lot, since a regular grid would fall in step with a strided program.
+    order = np.where(heat.trials > 0, heat.seen_at, -2) + draws.random(len(among))
+    known, _, is_hot = _survey(heat)
+    if len(known) < len(among) and _is_coherent(is_hot):
+        gaps, left, right = _gaps(heat, known)
+        edges = gaps[(is_hot[left] != is_hot[right]) & among[gaps]]
+        order[draws.permutation(edges)[: count // 2]] = -3
+    candidates = np.flatnonzero(among)
+    if len(candidates) > count:
+        candidates = candidates[np.argpartition(order[candidates], count)[:count]]
+    return np.sort(candidates)
+
+
+def next_window(window_s: float, look: Look, fits: float) -> float:
+    """`fits` is the share of these blocks that the fast tier can hold."""
+    shares = look.hits / look.trials
+    saturated = float(np.mean(shares >= _SATURATED))
+    if saturated > min(fits, 0.5):
+        return window_s / (4 if np.mean(shares == 1) > 0.9 else 2)
+    top = np.sort(shares)[-max(1, len(shares) // 50) :]
+    return window_s * 2 if 0 < top.mean() < _FAINT else window_s
+
+
+def _estimate(hits: Floats, trials: Floats, scale: Floats) -> Floats:
+    return (-np.log1p(-hits / (trials + 0.5)) * scale).astype(np.float32)
+
+
+def _interval(hits: Floats, trials: Floats, scale: Floats) -> tuple[Floats, Floats]:
+    """Wilson's, as rates. There is no upper bound for a block that was hit nearly every time."""
+    middle = hits + _Z**2 / 2
+    spread = _Z * np.sqrt(np.maximum(0, hits * (1 - hits / np.maximum(trials, 1))) + _Z**2 / 4)
+    least, most = ((middle + way * spread) / (trials + _Z**2) for way in (-1, 1))
+    low = np.where(hits >= 0.5, -np.log1p(-np.clip(least, 0, 0.999)) * scale, 0)
+    bounded = hits < _SATURATED * trials
+    high = np.where(bounded, -np.log1p(-np.clip(most, 0, 0.999)) * scale, np.inf)
+    return low.astype(np.float32), high.astype(np.float32)
+
+
+def _survey(heat: Heat) -> tuple[Indices, float, Mask]:
+    """The known blocks, the least heat of a hot one, and which of them are hot."""
+    known = np.flatnonzero(heat.trials)
+    rates = _estimate(heat.hits[known], heat.trials[known], heat.scale[known])
+    hot_from = _HOT * float(rates.mean()) if rates.any() else float(np.finfo(np.float32).max)
+    return known, hot_from, rates >= hot_from
+
+
+def _is_coherent(is_hot: Mask) -> bool:
+    if len(is_hot) < _LEAST_SAMPLE:
+        return False
+    by_chance = 2 * is_hot.mean() * (1 - is_hot.mean())
+    return bool(np.mean(is_hot[1:] != is_hot[:-1]) <= _COHERENT * by_chance)
+
+
+def _gaps(heat: Heat, known: Indices) -> tuple[Indices, Indices, Indices]:
+    """The unknown blocks, and the places in `known` of their two neighbours."""
+    gaps = np.flatnonzero(heat.trials == 0)
+    after = np.searchsorted(known, gaps)
+    return gaps, np.maximum(after - 1, 0), np.minimum(after, len(known) - 1)
