@@ -5,8 +5,6 @@
 Placement is measured. The emulator slows no tier, so run times are modelled from the placement.
 """
 
-import argparse
-import json
 import math
 import statistics
 import sys
@@ -14,16 +12,15 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from tests.guest.machine import Guest, can_boot, three_tiers
+from tests.guest.machine import Guest, three_tiers
 from tests.guest.node import Job, Line, Node
 
 FAST_MB = 2048
-MEMORIES = three_tiers(FAST_MB, 2 * FAST_MB, 2 * FAST_MB)
+MEMORIES = three_tiers(FAST_MB, 2 * FAST_MB, FAST_MB)
 CASES = {"thp": "huge=1", "4k_noisy": "huge=0 noise=0.1", "thp_noisy": "huge=1 noise=0.1"}
 CONVERGED, CAP_S, SETTLED_S = 0.8, 120, 10
 KERNEL = {
@@ -57,11 +54,13 @@ class Run:
 def node_of(contender: str, swap_mb: int = 0) -> Iterator[Node]:
     with (
         tempfile.TemporaryDirectory(prefix="moorage-tiering-") as folder,
-        Guest(Path(folder), MEMORIES, swap_mb=swap_mb) as guest,
+        Guest(Path(folder), MEMORIES, swap_mb=swap_mb, parallel=True) as guest,
     ):
         for path, value in SETTINGS[contender].items():
             guest.write(path, str(value))
-        site = {"tiers": {"mode": "enforce" if contender == "moorage" else "off", "set_weights": True}}
+        site = {
+            "tiers": {"mode": "enforce" if contender == "moorage" else "off", "set_weights": True}
+        }
         yield Node(guest, site)
 
 
@@ -87,16 +86,24 @@ def follow(job: Job, phase: int, phase_s: float) -> list[Line]:
 def contest(contender: str, words: str, seed: int, phase_s: float) -> Run:
     with node_of(contender) as node:
         before, cpu_s, began = node.counters(), node.guest.daemon_cpu_s(), time.monotonic()
-        stream = node.workload("bandwidth", f"{FAST_MB // 2} stream=1 huge=1", uid=5002).wait_ready()
+        stream = node.workload(
+            "bandwidth", f"{FAST_MB // 2} stream=1 huge=1", uid=5002
+        ).wait_ready()
         job = node.workload("latency", f"{2 * FAST_MB} hot=0.2 seed={seed} {words}").wait_ready()
         phases = [follow(job, 0, phase_s)]
         job.move_hot_part()
         phases.append(follow(job, 1, phase_s))
-        ends = [[line for line in each if line.seconds > each[-1].seconds - SETTLED_S] for each in phases]
+        ends = [
+            [line for line in each if line.seconds > each[-1].seconds - SETTLED_S]
+            for each in phases
+        ]
         streamed = stream.lines()[-4 * SETTLED_S :]
         return Run(
             fast_share=[statistics.mean(line.shares[0] for line in each) for each in ends],
-            converge_s=[min(CAP_S, math.inf if (at := converged_at(each)) is None else at) for each in phases],
+            converge_s=[
+                min(CAP_S, math.inf if (at := converged_at(each)) is None else at)
+                for each in phases
+            ],
             migrated_mb=(node.counters()["pgmigrate_success"] - before["pgmigrate_success"]) / 256,
             accesses_per_s=rate(ends[1]),
             longest_pause_s=max(line.pause_s for each in phases for line in each),

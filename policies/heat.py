@@ -30,7 +30,7 @@ _HOT = 0.5
 _SATURATED, _FAINT = 0.9, 0.6
 # Neighbours speak for unseen blocks if they differ this much less often than by chance.
 _COHERENT = 0.25
-_LEAST_SAMPLE = 32
+_LEAST_SAMPLE, _LEAST_HOT = 32, 8
 # A look with less than this of the expected hits fell into a pause.
 _LULL = 0.2
 
@@ -98,7 +98,13 @@ def learn(heat: Heat, look: Look, now: float) -> tuple[Heat, float]:
     low, high = _interval(hits, trials, scale)
     new_low, new_high = _interval(look.hits, np.full_like(trials, look.trials), look.scale)
     changed = (new_low > high * _CHANGE) | (low > new_high * _CHANGE)
+    # A program that only runs faster or slower has not changed.
+    changed &= _are_hot(_estimate(hits, trials, scale), trials > 0) != _are_hot(
+        _estimate(look.hits, np.full_like(trials, look.trials), look.scale), trials > 0
+    )
     share = float(changed.sum() / max(_LEAST_SAMPLE, np.count_nonzero(trials)))
+    if _has_left(low, _estimate(hits, trials, scale), look, trials > 0):
+        share = 1
     alike = (scale < look.scale * _SAME_WINDOW) & (look.scale < scale * _SAME_WINDOW)
     kept = np.where(alike & ~changed, _KEPT, 0)
     after = Heat(heat.hits.copy(), heat.trials.copy(), heat.scale.copy(), heat.seen_at.copy())
@@ -152,8 +158,13 @@ def next_window(window_s: float, look: Look, fits: float) -> float:
     saturated = float(np.mean(shares >= _SATURATED))
     if saturated > min(fits, 0.5):
         return window_s / (4 if np.mean(shares == 1) > 0.9 else 2)
-    top = np.sort(shares)[-max(1, len(shares) // 50) :]
-    return window_s * 2 if 0 < top.mean() < _FAINT else window_s
+    return window_s * 2 if is_faint(look) else window_s
+
+
+def is_faint(look: Look) -> bool:
+    """Whether even the hottest blocks were often missed."""
+    top = np.sort(look.hits)[-max(1, len(look.hits) // 50) :]
+    return bool(0 < top.mean() < _FAINT * look.trials)
 
 
 def _estimate(hits: Floats, trials: Floats, scale: Floats) -> Floats:
@@ -177,6 +188,21 @@ def _survey(heat: Heat) -> tuple[Indices, float, Mask]:
     rates = _estimate(heat.hits[known], heat.trials[known], heat.scale[known])
     hot_from = _HOT * float(rates.mean()) if rates.any() else float(np.finfo(np.float32).max)
     return known, hot_from, rates >= hot_from
+
+
+def _has_left(low: Floats, rates: Floats, look: Look, known: Mask) -> bool:
+    """Whether the hot blocks have lost half of their part of the hits.
+
+    Where hits are rare that shows long before any one block's change does.
+    """
+    is_hot = known & (low > _HOT * rates[known].sum() / max(1, known.sum()))
+    chances = -np.expm1(-np.where(is_hot, low, rates) / look.scale)
+    due = look.hits[known].sum() * chances[is_hot].sum() / max(chances[known].sum(), 1e-9)
+    return bool(is_hot.sum() >= _LEAST_HOT and 2 * look.hits[is_hot].sum() < due - _LEAST_HOT)
+
+
+def _are_hot(rates: Floats, among: Mask) -> Mask:
+    return np.asarray(rates > _HOT * rates[among].sum() / max(1, among.sum()))
 
 
 def _is_coherent(is_hot: Mask) -> bool:

@@ -6,10 +6,11 @@ jobs, then to bandwidth jobs, then to cool pages, each time evenly between users
 """
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
 import numpy as np
 
 from moorage.policies.claims import Occupant, Want, claims, loads
@@ -30,8 +31,7 @@ _REASONS: dict[int, Reason] = {
 }
 
 
-@dataclass(frozen=True)
-class Move:
+class Move(msgspec.Struct, frozen=True):
     occupant: int
     block: int
     source: int
@@ -40,8 +40,7 @@ class Move:
     reason: Reason
 
 
-@dataclass(frozen=True)
-class _Entry:
+class _Entry(msgspec.Struct, frozen=True):
     # The lowest has the best right to the node.
     rank: float
     occupant: int
@@ -86,23 +85,40 @@ class _Draft:
         arriving, leaving = _queues(
             self.occupants, self.tiers, node, level, self.room[node] - kept_bytes
         )
-        staying: deque[_Entry] = deque()
-        for entry in leaving:
-            unwanted = entry.want >= Want.SURPLUS
-            if not (unwanted and self._demote(entry, level, _REASONS[entry.want], gladly=True)):
-                staying.append(entry)
+        staying = deque(leaving)
+        self._turn_out(staying, level, lambda entry: entry.want >= Want.SURPLUS)
         # A dead band, so that a little growth starts no migration.
         if self.room[node] < kept_bytes / 2:
-            for entry in list(staying):
-                if self.room[node] >= kept_bytes:
-                    break
-                if not self.occupants[entry.occupant].growing and self._demote(
-                    entry, level, "headroom"
-                ):
-                    staying.remove(entry)
+            # A job that is filling its memory would take the room again at once.
+            is_filling = any(each.growing and each.kind != "capacity" for each in self.occupants)
+            least = Want.COOL if is_filling else Want.HOT
+            self._turn_out(
+                staying,
+                level,
+                lambda entry: entry.want >= least and self.room[node] < kept_bytes,
+                "headroom",
+            )
         for entry in arriving:
             if not self._promote(entry, node, level, kept_bytes, staying):
                 return
+
+    def _turn_out(
+        self,
+        staying: deque[_Entry],
+        level: int,
+        goes: Callable[[_Entry], bool],
+        reason: Reason | None = None,
+    ) -> None:
+        """From the worst on, while they are to go. Without a reason, they go by their class."""
+        stuck = []
+        while staying and goes(staying[0]):
+            entry = staying.popleft()
+            if self.occupants[entry.occupant].size_bytes[entry.piece] > self.budget_bytes:
+                stuck.append(entry)
+                break
+            if not self._demote(entry, level, reason or _REASONS[entry.want], gladly=not reason):
+                stuck.append(entry)
+        staying.extendleft(reversed(stuck))
 
     def _promote(
         self, entry: _Entry, node: int, level: int, kept_bytes: int, staying: deque[_Entry]
@@ -207,6 +223,6 @@ def _queues(
     def queue(members: np.ndarray, sign: int) -> list[_Entry]:
         best = members[np.argsort(sign * rank[members], kind="stable")[:_MAX_MOVES]]
         columns = (column[best].tolist() for column in (rank, who, piece, want))
-        return [_Entry(*row) for row in zip(*columns, strict=True)]
+        return list(map(_Entry, *columns))
 
     return queue(np.flatnonzero(~resident), 1), queue(np.flatnonzero(resident & ~stuck), -1)

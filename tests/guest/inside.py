@@ -68,7 +68,7 @@ def start_slurm(plugin_folder, site, with_cgroups=True, with_moorage=True):
     cluster._READY_S = 240
     memory_mb = int(re.search(r"MemTotal: +(\d+)", read("/proc/meminfo"))[1]) >> 10
     conf = {
-        "NodeName=n1": f"CPUs=2 RealMemory={memory_mb}",
+        "NodeName=n1": f"CPUs={os.cpu_count()} RealMemory={memory_mb}",
         "PartitionName=main": "Nodes=ALL Default=YES OverSubscribe=FORCE:8",
         "MessageTimeout": "60",
         "SchedulerParameters": "batch_sched_delay=0",

@@ -55,9 +55,13 @@ class GuestError(Exception):
 
 
 class Guest:
-    """Its other attributes are the functions of `inside`, called in the guest."""
+    """Its other attributes are the functions of `inside`, called in the guest.
 
-    def __init__(self, folder, memories, *, kernel="6.12", swap_mb=0, hmat=True):
+    It has a CPU for each socket, and they take turns. With `parallel` it has two that run at once;
+    before QEMU 8.1 that now and then crashes a kernel that is patching its own code.
+    """
+
+    def __init__(self, folder, memories, *, kernel="6.12", swap_mb=0, hmat=True, parallel=False):
         self._folder, self.exchange = folder, folder / "exchange"
         self.exchange.mkdir(parents=True)
         self.exchange.chmod(0o777)
@@ -65,12 +69,13 @@ class Guest:
         self._line, theirs = socket.socketpair()
         argv = [
             # KVM may open and then hang. Without `rep movsb`, the kernel copies pages far quicker.
-            *("qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "max,-erms,-fsrm"),
+            *("qemu-system-x86_64", "-accel", f"tcg,thread={'multi' if parallel else 'single'}"),
+            *("-cpu", "max,-erms,-fsrm,-la57"),
             *("-machine", f"q35,hmat={'on' if hmat else 'off'}", "-nodefaults", "-nic", "none"),
             *("-display", "none", "-no-reboot", "-serial", f"file:{folder}/console.log"),
             *("-kernel", kernel / "vmlinuz", "-initrd", _initramfs(folder, kernel)),
             *("-append", "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off"),
-            *_numa(memories, hmat),
+            *_numa(memories, hmat, parallel),
             *(
                 "-virtfs",
                 "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
@@ -129,14 +134,17 @@ class Guest:
         return reply["value"]
 
 
-def _numa(memories, hmat):
+def _numa(memories, hmat, parallel):
     sockets = [number for number, memory in enumerate(memories) if memory.has_cpus]
     argv = ["-m", f"{sum(memory.size_mb for memory in memories)}M"]
-    argv += ["-smp", f"2,sockets={len(sockets)}"]
+    count = 2 if parallel else len(sockets)
+    argv += ["-smp", f"{count},sockets={len(sockets)}"]
     for number, memory in enumerate(memories):
-        cpus = f",cpus={'0-1' if len(sockets) == 1 else memory.socket}" * memory.has_cpus
+        cpus = f",cpus={'0-1' if count > len(sockets) else memory.socket}" * memory.has_cpus
         initiator = f",initiator={sockets[memory.socket]}" * hmat
-        argv += ["-object", f"memory-backend-ram,id=m{number},size={memory.size_mb}M"]
+        # Or a measurement would include this machine's page faults.
+        backend = f"memory-backend-ram,id=m{number},prealloc={'on' if parallel else 'off'}"
+        argv += ["-object", f"{backend},size={memory.size_mb}M"]
         argv += ["-numa", f"node,nodeid={number},memdev=m{number}{cpus}{initiator}"]
     for number, memory in enumerate(memories):
         for other, that in enumerate(memories):

@@ -1,5 +1,6 @@
 """The processes whose memory is placed, and what is to be said of each job."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,6 +55,14 @@ class Census:
                 self.fault = f"cannot look at jobs' memory: {error.strerror}"
                 continue
             self.spaces.append(space)
+
+    def has_one_settled(self) -> bool:
+        """A cheap look at whether a process has finished filling its memory."""
+        growing = [space for space in self.spaces if space.growing and space.is_measured]
+        for space in growing:
+            with contextlib.suppress(OSError, KeyError):
+                space.weigh(processes.status_of(space.pid))
+        return not all(space.growing for space in growing)
 
     def count(self, space: Space, move: Move, migrations: Migrations) -> None:
         self._migrations[space.owner.job, self._kind_of(space.owner)] += migrations

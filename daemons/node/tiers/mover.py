@@ -1,7 +1,9 @@
 """Carries out a plan with move_pages, in batches so short that no job waits long for a page."""
 
 import errno
+import math
 import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +18,8 @@ from moorage.policies.tiers import Tiers
 from moorage.protocol.cluster import Migrations
 
 BATCH_S = 0.02
+# Batches go in runs of this length, before and after which their pages are looked for.
+_RUN_S = 0.25
 # Until a batch has been timed.
 _FIRST_BYTES_PER_S = 200 << 20
 _CAUSES = {-errno.EACCES: "shared", -errno.ENOMEM: "no_room"}
@@ -32,6 +36,12 @@ class _Chunk:
     moved_bytes: int = 0
     failed_bytes: int = 0
     cause: str = "pinned"
+    # It has turned out to be small pages, or may have stood behind one that stopped the kernel.
+    is_in_doubt: bool = False
+
+    @property
+    def size_bytes(self) -> int:
+        return min(self.move.size_bytes, self.end - self.start)
 
 
 class Mover:
@@ -40,6 +50,10 @@ class Mover:
         # Small pages are far slower to move.
         self._bytes_per_s = dict.fromkeys((False, True), float(_FIRST_BYTES_PER_S))
         self.fault = ""
+
+    @property
+    def bytes_per_s(self) -> float:
+        return max(self._bytes_per_s.values())
 
     def carry_out(
         self,
@@ -50,118 +64,119 @@ class Mover:
         for_s: float,
     ) -> int:
         """Returns the bytes that it tried to move."""
-        until, tried_bytes = time.monotonic() + for_s, 0
-        pending = [chunk for move in moves for chunk in _chunks(move, spaces[move.occupant])]
-        while time.monotonic() < until and (batch := self._next_batch(pending, spaces, room)):
-            taken = set(map(id, batch))
-            pending = [chunk for chunk in pending if id(chunk) not in taken]
-            tried_bytes += sum(map(_size_of, batch))
-            space = spaces[batch[0].move.occupant]
+        until, tried_bytes, self.fault = time.monotonic() + for_s, 0, ""
+        # Those in one queue can share a call.
+        queues: defaultdict[object, deque[_Chunk]] = defaultdict(deque)
+        for move in moves:
+            space = spaces[move.occupant]
+            for chunk in _chunks(move, space):
+                terms = (move.reason, chunk.is_huge, _takes_shared(space, move))
+                queues[move.occupant, move.target, terms].append(chunk)
+        while queues and time.monotonic() < until:
+            key = next((k for k, queue in queues.items() if _fits(queue[0], room)), None)
+            if key is None:
+                break
+            queue = queues.pop(key)
+            run = self._next_run(queue, room)
+            tried_bytes += sum(chunk.size_bytes for chunk in run)
             try:
-                self._run(space, batch, tiers)
+                self._run(spaces[run[0].move.occupant], run, tiers)
             except ProcessLookupError:
-                pending = [chunk for chunk in pending if spaces[chunk.move.occupant] is not space]
-            for chunk in batch:
+                queue.clear()
+                spaces[run[0].move.occupant].has_ended()
+            for chunk in run:
                 room[chunk.move.source] += chunk.moved_bytes
                 room[chunk.move.target] -= chunk.moved_bytes
+            # They take turns, so that room is used soon after it is made.
+            if queue:
+                queues[key] = queue
         return tried_bytes
 
-    def _next_batch(
-        self, pending: list[_Chunk], spaces: Sequence[Space], room: dict[int, int]
-    ) -> list[_Chunk]:
-        """One call's worth: the first chunk that there is room for, and later ones like it."""
+    def _next_run(self, queue: deque[_Chunk], room: dict[int, int]) -> list[_Chunk]:
+        run = [queue.popleft()]
+        left = min(room[run[0].move.target], self._bytes_per_s[run[0].is_huge] * _RUN_S)
+        while queue and queue[0].size_bytes <= (left := left - run[-1].size_bytes):
+            run.append(queue.popleft())
+        return run
 
-        def kind(chunk: _Chunk) -> object:
-            move = chunk.move
-            return (
-                move.occupant,
-                move.target,
-                move.reason,
-                chunk.is_huge,
-                _takes_shared(spaces[move.occupant], move),
-            )
-
-        head = next((c for c in pending if _size_of(c) <= room[c.move.target]), None)
-        if head is None:
-            return []
-        left = min(room[head.move.target], self._bytes_per_s[head.is_huge] * BATCH_S)
-        batch: list[_Chunk] = []
-        wanted = kind(head)
-        for chunk in pending:
-            if chunk.move.target == head.move.target and kind(chunk) == wanted:
-                if batch and _size_of(chunk) > left:
-                    break
-                batch.append(chunk)
-                left -= _size_of(chunk)
-        return batch
-
-    def _run(self, space: Space, batch: list[_Chunk], tiers: Tiers) -> None:
-        head, is_huge = batch[0].move, batch[0].is_huge
-        seconds, gave_up = self._attempt(space, batch)
-        batches = 1
-        if moved_bytes := sum(chunk.moved_bytes for chunk in batch):
-            rate = self._bytes_per_s[is_huge]
-            # Quick to slow down, and slow to speed up.
-            self._bytes_per_s[is_huge] = min(1.5 * rate, (rate + moved_bytes / seconds) / 2)
-        for chunk in batch:
-            # It turned out to be small pages, or may have stood behind one that stopped the kernel.
-            if chunk.is_huge != is_huge or (gave_up and chunk.failed_bytes and len(batch) > 1):
+    def _run(self, space: Space, run: list[_Chunk], tiers: Tiers) -> None:
+        self._attempt(space, run)
+        for chunk in run:
+            if chunk.is_in_doubt:
                 space.is_huge[chunk.move.block] = chunk.is_huge
-                seconds += self._attempt(space, [chunk])[0]
-                batches += 1
-        self._tell(space, head, Migrations(batches=batches, seconds=seconds))
-        for chunk in batch:
-            move = chunk.move
-            is_up = (tiers.level_of(move.target) or 0) < (tiers.level_of(move.source) or 0)
-            way = "promoted" if is_up else "demoted"
-            counts = {way: chunk.moved_bytes, chunk.cause: chunk.failed_bytes}
+                self._attempt(space, [chunk])
+        for source in {chunk.move.source for chunk in run}:
+            alike = [chunk for chunk in run if chunk.move.source == source]
+            move = alike[0].move
+            is_up = (tiers.level_of(move.target) or 0) < (tiers.level_of(source) or 0)
+            counts: Counter[str] = Counter()
+            for chunk in alike:
+                counts["promoted" if is_up else "demoted"] += chunk.moved_bytes
+                counts[chunk.cause] += chunk.failed_bytes
             self._tell(space, move, Migrations(**counts))
-        blocks = np.array([chunk.move.block for chunk in batch])
-        space.moved(blocks, np.array([chunk.failed_bytes > chunk.moved_bytes for chunk in batch]))
+        blocks = np.array([chunk.move.block for chunk in run])
+        space.moved(blocks, np.array([chunk.failed_bytes > chunk.moved_bytes for chunk in run]))
 
-    def _attempt(self, space: Space, batch: list[_Chunk]) -> tuple[float, bool]:
-        """How long the call took, and whether it stopped early. What moved is asked afterwards."""
-        head, is_huge = batch[0].move, batch[0].is_huge
-        lists = [
-            np.array([c.start, c.end - PAGE_BYTES])
-            if is_huge
-            else np.arange(c.start, c.end, PAGE_BYTES)
-            for c in batch
-        ]
-        addresses = np.concatenate(lists)
-        owner = np.repeat(np.arange(len(batch)), list(map(len, lists)))
-        before = pages.nodes_of(space.pid, addresses)
-        there = before == np.array([chunk.move.source for chunk in batch])[owner]
+    def _attempt(self, space: Space, run: list[_Chunk]) -> None:
+        """The kernel reports failures for some pages that it has moved, so those are looked for."""
+        head, is_huge = run[0].move, run[0].is_huge
         # One address moves a huge page. Its last one shows whether it was whole.
+        step = BLOCK_BYTES - PAGE_BYTES if is_huge else PAGE_BYTES
+        lists = [np.arange(chunk.start, chunk.end, step) for chunk in run]
+        addresses = np.concatenate(lists)
+        owner = np.repeat(np.arange(len(run)), list(map(len, lists)))
+        before = pages.nodes_of(space.pid, addresses)
+        there = before == np.array([chunk.move.source for chunk in run])[owner]
         asked = there & (np.arange(len(there)) % 2 == 0) if is_huge else there
-        statuses, began = np.zeros(len(addresses), np.int32), time.monotonic()
-        try:
-            left, statuses[asked] = pages.move(
-                space.pid, addresses[asked], head.target, _takes_shared(space, head)
-            )
-        except ProcessLookupError:
-            raise
-        except OSError as error:
-            # EACCES is for a node that has left the process's cpuset.
-            left, statuses[:] = 0, -errno.ENOMEM
-            if error.errno not in (errno.ENOMEM, errno.EACCES):
-                self.fault = f"cannot move pages: {error.strerror}"
-        seconds = time.monotonic() - began
-        after = pages.nodes_of(space.pid, addresses)
-        moved = np.bincount(owner, there & (after == head.target))
+        statuses = np.zeros(len(addresses), np.int32)
+        statuses[asked] = self._in_batches(space, head, is_huge, addresses[asked])
+        after = np.where(there, statuses, before)
+        unsure = there & (is_huge | (statuses != head.target))
+        after[unsure] = pages.nodes_of(space.pid, addresses[unsure])
         stuck = there & (after == before)
-        for index, (chunk, failures) in enumerate(
-            zip(batch, np.bincount(owner, stuck), strict=True)
-        ):
-            if is_huge and 2 not in (moved[index], failures):
-                chunk.is_huge, chunk.moved_bytes = False, int(moved[index]) * PAGE_BYTES
+        each = BLOCK_BYTES // 2 if is_huge else PAGE_BYTES
+        arrivals = np.bincount(owner, there & (after == head.target)).astype(int).tolist()
+        failures = np.bincount(owner, stuck).astype(int).tolist()
+        for index, (chunk, moved, failed) in enumerate(zip(run, arrivals, failures, strict=True)):
+            if is_huge and 2 not in (moved, failed):
+                chunk.is_huge, chunk.is_in_doubt = False, True
+                chunk.moved_bytes += moved * PAGE_BYTES
                 continue
-            each = (chunk.end - chunk.start) // 2 if is_huge else PAGE_BYTES
-            chunk.moved_bytes += int(moved[index]) * each
-            chunk.failed_bytes = int(failures) * each
-            if failures:
-                chunk.cause = _CAUSES.get(statuses[stuck & (owner == index)][0], "pinned")
-        return seconds, left > 0
+            chunk.moved_bytes += moved * each
+            chunk.failed_bytes = failed * each
+            if failed:
+                status = statuses[stuck & (owner == index)][0]
+                chunk.cause = _CAUSES.get(status, "pinned")
+                chunk.is_in_doubt = status == pages.UNTRIED and len(run) > 1
+
+    def _in_batches(
+        self, space: Space, head: Move, is_huge: bool, addresses: pages.Addresses
+    ) -> pages.Statuses:
+        statuses = np.full(len(addresses), -errno.ENOMEM, np.int32)
+        each, shared = BLOCK_BYTES if is_huge else PAGE_BYTES, _takes_shared(space, head)
+        done, batches, seconds = 0, 0, 0.0
+        while done < len(addresses):
+            rate = self._bytes_per_s[is_huge]
+            count = math.ceil(max(BLOCK_BYTES, rate * BATCH_S) / each)
+            batch = slice(done, done := done + count)
+            began, began_cpu_s = time.monotonic(), time.thread_time()
+            try:
+                statuses[batch] = pages.move(space.pid, addresses[batch], head.target, shared)
+            except ProcessLookupError:
+                raise
+            except OSError as error:
+                # EACCES is for a node that has left the process's cpuset.
+                if error.errno not in (errno.ENOMEM, errno.EACCES):
+                    self.fault = f"cannot move pages: {error.strerror}"
+                break
+            batches, seconds = batches + 1, seconds + time.monotonic() - began
+            # A call first sleeps until every CPU has answered, and holds up no page meanwhile.
+            took_s = max(time.thread_time() - began_cpu_s, 1e-6)
+            # Only a full batch that went well shows the rate. It is slow to speed up.
+            if np.count_nonzero(statuses[batch] == head.target) == count:
+                self._bytes_per_s[is_huge] = min(1.5 * rate, (rate + count * each / took_s) / 2)
+        self._tell(space, head, Migrations(batches=batches, seconds=seconds))
+        return statuses
 
 
 def _chunks(move: Move, space: Space) -> list[_Chunk]:
@@ -171,8 +186,8 @@ def _chunks(move: Move, space: Space) -> list[_Chunk]:
     return [_Chunk(move, at, min(at + BLOCK_BYTES, end), is_huge) for at in starts]
 
 
-def _size_of(chunk: _Chunk) -> int:
-    return min(chunk.move.size_bytes, chunk.end - chunk.start)
+def _fits(chunk: _Chunk, room: dict[int, int]) -> bool:
+    return chunk.size_bytes <= room[chunk.move.target]
 
 
 def _takes_shared(space: Space, move: Move) -> bool:

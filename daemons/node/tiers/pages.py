@@ -15,6 +15,7 @@ Statuses = NDArray[np.int32]
 
 PAGE_BYTES = mmap.PAGESIZE
 BLOCK_BYTES = 2 << 20
+UNTRIED = -errno.EAGAIN
 
 _MOVE_PAGES = {"x86_64": 279, "aarch64": 239, "riscv64": 239, "ppc64le": 301}
 _MOVE_OWN, _MOVE_SHARED = 2, 4
@@ -27,14 +28,14 @@ _libc.syscall.restype = ctypes.c_long
 
 def nodes_of(pid: int, addresses: Addresses) -> Statuses:
     """Below zero where there is no page."""
-    return _call(pid, addresses, None, 0)[1]
+    return _call(pid, addresses, None, 0)
 
 
-def move(pid: int, addresses: Addresses, node: int, shared: bool) -> tuple[int, Statuses]:
-    """How many pages were given up on, and a status for each, which is not to be trusted as a node.
+def move(pid: int, addresses: Addresses, node: int, shared: bool) -> Statuses:
+    """`shared` also moves what other processes map.
 
-    The kernel stops at the first page that it cannot copy, and calls a huge page's other addresses
-    busy. `shared` also moves what other processes map.
+    The kernel stops at the first page that it cannot copy, and then leaves UNTRIED also for some
+    that it has moved. It calls a huge page's other addresses busy.
     """
     nodes = np.full(len(addresses), node, np.int32)
     return _call(pid, addresses, nodes, _MOVE_SHARED if shared else _MOVE_OWN)
@@ -61,19 +62,16 @@ def are_huge(pid: int, starts: Addresses) -> NDArray[np.bool_] | None:
     return huge
 
 
-def _call(
-    pid: int, addresses: Addresses, nodes: Statuses | None, flags: int
-) -> tuple[int, Statuses]:
+def _call(pid: int, addresses: Addresses, nodes: Statuses | None, flags: int) -> Statuses:
     if (number := _MOVE_PAGES.get(os.uname().machine)) is None:
         raise OSError(errno.ENOSYS, f"move_pages is not known on {os.uname().machine}")
     addresses = np.ascontiguousarray(addresses, np.int64)
-    statuses = np.full(len(addresses), -errno.EAGAIN, np.int32)
+    statuses = np.full(len(addresses), UNTRIED, np.int32)
     arrays = (addresses, nodes, statuses)
     pointers = (ctypes.c_void_p(None if each is None else each.ctypes.data) for each in arrays)
     numbers = map(ctypes.c_long, (number, pid, len(addresses)))
-    left = _libc.syscall(*numbers, *pointers, ctypes.c_long(flags))
-    if left < 0:
+    if _libc.syscall(*numbers, *pointers, ctypes.c_long(flags)) < 0:
         # A process that is ending has no memory left to speak of.
         code = errno.ESRCH if ctypes.get_errno() == errno.EINVAL else ctypes.get_errno()
         raise OSError(code, os.strerror(code))
-    return left, statuses
+    return statuses

@@ -11,6 +11,7 @@ import select
 import signal
 import sys
 import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import msgspec
 
@@ -19,18 +20,20 @@ from moorage.daemons.node.tiers.mover import Mover
 from moorage.daemons.node.tiers.orders import Findings, Orders
 from moorage.daemons.node.tiers.pages import BLOCK_BYTES
 from moorage.daemons.node.tiers.room import room_by_node
-from moorage.daemons.node.tiers.sampler import Sampler
+from moorage.daemons.node.tiers.sampler import Sampler, Sighting
 from moorage.daemons.node.tiers.sources.damon import release
-from moorage.daemons.node.tiers.space import Space
 from moorage.policies.placement import plan
 
 _TICK_S = 0.25
-_CENSUS_S = 1
+_CENSUS_S = 2
 _FINDINGS_S = 2
-# Moving and looking take turns.
-_MOVING_S = 0.5
+# Then it plans afresh.
+_MOVING_S = 2
+_BACKLOG_S = 15
 # CPU time is saved up for this long, to be spent when a job arrives or changes.
 _SAVED_S = 120
+# A job waits for the pages of a batch, so a batch must not wait for the job's CPU.
+_NICE = -15
 
 
 class _Allowance:
@@ -50,36 +53,26 @@ class Placer:
         self._census, self._sampler = Census(), Sampler()
         self._mover = Mover(self._census.count)
         self._cpu, self._bytes = _Allowance(), _Allowance()
-        self._counted_at = self._told_at = 0.0
+        self._counted_at = self._told_at = self._due_at = self._looked_at = 0.0
+        self._orders: Orders | None = None
+        # A look mostly waits, so pages move meanwhile.
+        self._looker = ThreadPoolExecutor(1)
+        self._look: Future[Sighting] | None = None
 
-    def round(self, orders: Orders) -> float:
+    def step(self, orders: Orders) -> float:
         """Returns how long to rest."""
         self._cpu.top_up(orders.cpu, orders.cpu * _SAVED_S)
-        if self._cpu.left <= 0:
-            return max(_TICK_S, -self._cpu.left / orders.cpu)
-        began_s, has_moved = self._spent_s(), False
-        if time.monotonic() > self._counted_at + _CENSUS_S:
-            self._census.take(orders)
-            self._counted_at = time.monotonic()
-        spaces = self._census.spaces
-        self._measure(spaces, orders)
-        room = room_by_node()
-        # A plan must have the budget for a swap of the largest block, on each socket.
-        least = 2 * len(orders.tiers.levels[0]) * max((s.block_bytes for s in spaces), default=0)
-        self._bytes.top_up(orders.bytes_per_s, max(orders.bytes_per_s, least))
-        budget = int(self._bytes.left) if self._bytes.left >= max(least, BLOCK_BYTES) else 0
-        moves = plan([s.occupant() for s in spaces], orders.tiers, room, orders.headroom, budget)
-        self._cpu.left -= self._spent_s() - began_s
-        if not orders.enforce:
-            self._census.intend(moves)
-        elif moves:
-            tried_bytes = self._mover.carry_out(moves, spaces, orders.tiers, room, _MOVING_S)
-            self._bytes.left -= tried_bytes
-            has_moved = tried_bytes > 0
-        if has_moved or self._sampler.is_eager:
+        if orders != self._orders or self._census.has_one_settled():
+            self._orders, self._counted_at, self._due_at = orders, 0, 0
+        if self._cpu.left <= 0 or time.monotonic() < self._due_at:
+            return _TICK_S
+        left_s = self._cpu.left
+        if self._round(orders):
             return 0
-        # While all is calm it spends half of what it may.
-        return max(_TICK_S, 2 * (self._spent_s() - began_s) / orders.cpu)
+        # While all is calm it spends what it may, or half of that until it has saved up again.
+        thrift = 1 if self._cpu.left > orders.cpu * _SAVED_S / 2 else 2
+        self._due_at = time.monotonic() + (thrift / orders.cpu - 1) * (left_s - self._cpu.left)
+        return _TICK_S
 
     def findings(self, orders: Orders) -> Findings | None:
         if time.monotonic() < self._told_at + _FINDINGS_S:
@@ -89,13 +82,52 @@ class Placer:
         return Findings(*self._census.reports(orders.tiers), self._sampler.source_name, fault)
 
     def close(self) -> None:
+        if self._look:
+            wait([self._look])
+            self._look = None
         self._sampler.close()
 
-    def _measure(self, spaces: list[Space], orders: Orders) -> None:
+    def _round(self, orders: Orders) -> bool:
+        """Whether there is more to do at once."""
+        began_s, tried_bytes = self._spent_s(), 0
+        if time.monotonic() > self._counted_at + _CENSUS_S:
+            self._census.take(orders)
+            self._counted_at = time.monotonic()
+        spaces, room = self._census.spaces, room_by_node()
+        occupants, budget = [space.occupant() for space in spaces], self._budget(orders)
+        moves = plan(occupants, orders.tiers, room, orders.headroom, budget)
+        # A job whose pages are on the move shows less of its habits, and a backlog needs no news.
+        has_backlog = sum(move.size_bytes for move in moves) > 0.9 * budget > 0
+        if not self._look and time.monotonic() > self._looked_at + _BACKLOG_S * has_backlog:
+            self._start_look(orders, room)
+        if orders.enforce:
+            moving_from_s = time.thread_time()
+            tried_bytes = self._mover.carry_out(moves, spaces, orders.tiers, room, _MOVING_S)
+            self._bytes.left -= tried_bytes
+            # Moving has a bound of its own.
+            began_s += time.thread_time() - moving_from_s
+        else:
+            self._census.intend(moves)
+        has_learnt = False
+        if self._look and (self._look.done() or not tried_bytes):
+            has_learnt, self._look = self._sampler.learn(self._look.result()), None
+        self._cpu.left -= self._spent_s() - began_s
+        return tried_bytes > 0 or has_learnt
+
+    def _budget(self, orders: Orders) -> int:
+        """A plan must have enough for a swap of the largest block, on each socket."""
+        largest = max((space.block_bytes for space in self._census.spaces), default=BLOCK_BYTES)
+        least = 2 * len(orders.tiers.levels[0]) * largest
+        self._bytes.top_up(orders.bytes_per_s, max(orders.bytes_per_s, least))
+        if self._bytes.left < least:
+            return 0
+        return int(min(self._bytes.left, max(least, self._mover.bytes_per_s * _MOVING_S)))
+
+    def _start_look(self, orders: Orders, room: dict[int, int]) -> None:
         """Heat matters only where the fast tier is short, or something lies outside it."""
-        measured = [space for space in spaces if space.is_measured]
-        held = [space.occupant().held() for space in measured]
-        fast, room = orders.tiers.levels[0], room_by_node()
+        measured = [space for space in self._census.spaces if space.is_measured]
+        held = [space.held() for space in measured]
+        fast = orders.tiers.levels[0]
         total = sum(size for each in held for size in each.values())
         inside = sum(each.get(node, 0) for each in held for node in fast)
         kept = orders.headroom * sum(orders.tiers.memories[node].size_bytes for node in fast)
@@ -104,20 +136,25 @@ class Placer:
             self._sampler.close()
             return
         fits = max(0.1, (inside + sum(room[node] for node in fast) - kept) / total)
-        self._sampler.look(measured, fits, orders.heat, orders.mark)
+        if look := self._sampler.prepare(measured, fits, orders.heat, orders.mark):
+            self._look, self._looked_at = self._looker.submit(look), time.monotonic()
 
     def _spent_s(self) -> float:
         return time.process_time() + self._sampler.spent_s
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.DEBUG, format="%(asctime)s placer: %(message)s")
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s placer: %(message)s")
+    with contextlib.suppress(PermissionError):
+        os.setpriority(os.PRIO_PROCESS, 0, _NICE)
+    # A look's windows can be far shorter than Python's usual turns.
+    sys.setswitchinterval(0.0005)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     orders, unread, rest_s = None, b"", 0.0
     with contextlib.closing(Placer()) as placer:
         while True:
             is_idle = orders is None or not (orders.steps or orders.holders)
-            if select.select([0], [], [], None if is_idle else min(rest_s, _FINDINGS_S))[0]:
+            if select.select([0], [], [], None if is_idle else rest_s)[0]:
                 if not (more := os.read(0, 1 << 20)):
                     return
                 *lines, unread = (unread + more).split(b"\n")
@@ -126,7 +163,7 @@ def main() -> None:
                 orders = msgspec.json.decode(lines[-1], type=Orders) if lines else orders
             if orders is None:
                 continue
-            rest_s = placer.round(orders)
+            rest_s = placer.step(orders)
             if not (orders.steps or orders.holders):
                 placer.close()
             if findings := placer.findings(orders):

@@ -2,27 +2,29 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from moorage.daemons.node.tiers.sources import SOURCES
-from moorage.daemons.node.tiers.sources.source import TRIALS, Probe, Source, UnusableError
+from moorage.daemons.node.tiers.sources.source import TRIALS, Probe, Reading, Source, UnusableError
 from moorage.daemons.node.tiers.space import Space
 from moorage.policies import heat
-from moorage.policies.heat import Indices, Look, Mask
+from moorage.policies.heat import Look, Mask
 
 log = logging.getLogger(__name__)
 
 # By whether pages are huge. One of those is used 512 times as often as a small one.
-_FIRST_WINDOW_S = {True: 0.001, False: 0.032}
+_FIRST_WINDOW_S = {True: 0.001, False: 0.064}
 _CALM_GAP_S = 0.5
 _CALM_BLOCKS = 64
 # A calm process is gone over once in this many looks, as far as the budget allows.
 _CALM_LOOKS = 100
 # Shares of a process's blocks that have been seen only once, and of a look's that have changed.
 _UNSETTLED, _DRIFTING = 0.02, 0.03
+# Where hits are rare, two looks do not settle a block. This is the weight of three.
+_FAINT_ENOUGH = 2.2
 # A pause that lasts this long is believed.
 _LULL_S = 15
 _RETRY_S = 60
@@ -40,7 +42,25 @@ class _Lane:
     looked_at: float = 0
     looks: int = 0
     drifts: bool = False
+    is_faint: bool = False
     lull_since: float | None = None
+
+    @property
+    def blocks(self) -> Mask:
+        return np.asarray(self.space.present & (self.space.is_huge == self.is_huge))
+
+    def is_eager(self, blocks: Mask) -> bool:
+        enough = TRIALS * (_FAINT_ENOUGH if self.is_faint else 1)
+        few = np.count_nonzero(self.space.heat.trials[blocks] <= enough)
+        return bool(few > _UNSETTLED * len(blocks) or self.drifts) and not self.lull_since
+
+
+@dataclass(frozen=True)
+class Sighting:
+    aims: list[tuple[_Lane, Probe]]
+    readings: list[Reading | None]
+    fits: float
+    fault: str = ""
 
 
 class Sampler:
@@ -51,52 +71,58 @@ class Sampler:
         self._wanted, self._retry_at, self._closed_s = "", 0.0, 0.0
         self._failed: dict[str, str] = {}
         self.source_name, self.fault = "none", ""
-        # Whether there is more to learn at once.
-        self.is_eager = False
 
     @property
     def spent_s(self) -> float:
         return self._closed_s + (self._source.spent_s if self._source else 0)
 
-    def look(self, spaces: Sequence[Space], fits: float, wanted: str, mark: int) -> None:
-        """`fits` is the share of these processes' memory that the fast tier can hold."""
-        self.is_eager = False
-        if not (source := self._open(wanted, mark)):
-            return
-        lanes = self._due(spaces, calm_too=True)
-        if not lanes:
-            return
+    def prepare(
+        self, spaces: Sequence[Space], fits: float, wanted: str, mark: int
+    ) -> Callable[[], Sighting] | None:
+        """The next look, which any thread may take.
+
+        `fits` is the share of these processes' memory that the fast tier can hold.
+        """
+        if not (source := self._open(wanted, mark)) or not (lanes := self._due(spaces)):
+            return None
         least_s, most_s = source.windows_s
         for lane, _, _ in lanes:
             lane.window_s = min(max(lane.window_s, least_s), most_s)
         window_s = lanes[0][0].window_s
-        left, chosen, probes = source.capacity(window_s), [], []
+        left, aims = source.capacity(window_s), []
         for lane, among, count in lanes:
             if lane.window_s == window_s and left >= min(count, _CALM_BLOCKS):
-                blocks, probe = self._aim(lane, among, min(count, left))
-                chosen.append((lane, among, blocks))
-                probes.append(probe)
-                left -= len(blocks)
-        try:
-            readings = source.read(probes, window_s)
-        except UnusableError as error:
-            self._failed[self.source_name] = str(error)
+                aims.append((lane, self._aim(lane, among, min(count, left))))
+                left -= len(aims[-1][1].starts)
+
+        def look() -> Sighting:
+            try:
+                return Sighting(aims, source.read([probe for _, probe in aims], window_s), fits)
+            except UnusableError as error:
+                return Sighting([], [], fits, str(error))
+
+        return look
+
+    def learn(self, sighting: Sighting) -> bool:
+        """Whether it has found something new, or there is more to find at once."""
+        if sighting.fault:
+            self._failed[self.source_name] = sighting.fault
             self.close()
-            return
-        for (lane, among, blocks), reading in zip(chosen, readings, strict=True):
+        is_news = False
+        for (lane, probe), reading in zip(sighting.aims, sighting.readings, strict=True):
             lane.looked_at = time.monotonic()
             if reading:
-                _learn(lane, among, Look(blocks, reading.hits, TRIALS, reading.scale), fits)
-        self.is_eager = any(readings) and bool(self._due(spaces, calm_too=False))
+                is_news |= _learn(lane, probe, reading, sighting.fits)
+        return is_news
 
     def close(self) -> None:
         """Gives the source back, as when there is nothing to measure."""
         if self._source:
             self._closed_s += self._source.spent_s
             self._source.close()
-        self._source, self._lanes, self.is_eager = None, {}, False
+        self._source, self._lanes = None, {}
 
-    def _aim(self, lane: _Lane, among: Mask, count: int) -> tuple[Indices, Probe]:
+    def _aim(self, lane: _Lane, among: Mask, count: int) -> Probe:
         space = lane.space
         lane.looks += 1
         first, last = _decoy(space, among, lane.is_huge, at_end=lane.looks % 2 == 0)
@@ -106,9 +132,9 @@ class Sampler:
             others = among
         blocks = heat.choose(space.heat, others, count, self._draws)
         decoy = (int(space.starts[first]), int(space.ends[last]))
-        return blocks, Probe(space.pid, space.starts[blocks], space.ends[blocks], lane.is_huge, decoy)
+        return Probe(space.pid, space.starts[blocks], space.ends[blocks], lane.is_huge, decoy)
 
-    def _due(self, spaces: Sequence[Space], calm_too: bool) -> list[tuple[_Lane, Mask, int]]:
+    def _due(self, spaces: Sequence[Space]) -> list[tuple[_Lane, Mask, int]]:
         """Each with its blocks, and how many of them to try. The longest unseen comes first."""
         lanes, due, now = {}, [], time.monotonic()
         for space in spaces:
@@ -118,14 +144,10 @@ class Sampler:
                 lane = lanes[key] = self._lanes.get(key) or _Lane(*key, _FIRST_WINDOW_S[is_huge])
                 if space.growing or not (count := int(among.sum())):
                     continue
-                trials = space.heat.trials[among]
-                unsettled = np.count_nonzero(trials <= TRIALS) > _UNSETTLED * len(present)
-                if (unsettled or lane.drifts) and not lane.lull_since:
+                if lane.is_eager(among):
                     due.append((lane, among, count))
                 # A few stray blocks are looked at less often than the bulk.
-                elif calm_too and now > lane.looked_at + _CALM_GAP_S * min(
-                    20, len(present) / count
-                ):
+                elif now > lane.looked_at + _CALM_GAP_S * min(20, len(present) / count):
                     due.append((lane, among, min(count, max(_CALM_BLOCKS, count // _CALM_LOOKS))))
         self._lanes = lanes
         return sorted(due, key=lambda each: each[0].looked_at)
@@ -168,14 +190,22 @@ def _decoy(space: Space, among: Mask, is_huge: bool, at_end: bool) -> tuple[int,
     return hottest, hottest
 
 
-def _learn(lane: _Lane, among: Mask, look: Look, fits: float) -> None:
-    space, now = lane.space, time.monotonic()
+def _learn(lane: _Lane, probe: Probe, reading: Reading, fits: float) -> bool:
+    space, now, among = lane.space, time.monotonic(), lane.blocks
+    # The process's mappings may have changed during the look.
+    _, blocks, seen = np.intersect1d(space.starts, probe.starts, True, return_indices=True)
+    if not len(blocks):
+        return False
+    look, was_eager = (
+        Look(blocks, reading.hits[seen], TRIALS, reading.scale[seen]),
+        lane.is_eager(among),
+    )
     if heat.is_lull(heat.forget(space.heat, ~among), look):
         lane.lull_since = lane.lull_since or now
         if now < lane.lull_since + _LULL_S:
-            return
+            return False
     lane.lull_since = None
     space.heat, changed = heat.learn(space.heat, look, now)
-    lane.drifts = changed > _DRIFTING
-    log.debug("%d: %d blocks at %.2g s (%.2g): %s, %.0f%% changed", space.pid, len(look.blocks), lane.window_s, (1 if lane.is_huge else 512) / look.scale[0], np.histogram(look.hits, 8, (0, TRIALS))[0], 100 * changed)  # XXX
+    lane.drifts, lane.is_faint = changed > _DRIFTING, heat.is_faint(look)
     lane.window_s = heat.next_window(lane.window_s, look, fits)
+    return was_eager or lane.is_eager(among)

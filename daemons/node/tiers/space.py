@@ -23,8 +23,8 @@ _LEAST_BLOCKS, _SPARSEST = 8192, 8
 _MOST_LOCATED = 16384
 # The kernel moves pages too, so every block is looked for again within this.
 _RELOCATE_S = 60
-# Of its size, a second.
-_GROWING = 0.02
+# Of its size a second, and the least time over which that is judged.
+_GROWING, _GROWTH_S = 0.02, 0.4
 # A `short` job is not measured until it has lasted this long.
 _SHORT_S = 300
 # Each move of a block doubles the wait before its next, until it has rested.
@@ -40,6 +40,7 @@ class Space:
         self._layout: tuple[int, list[Mapping]] = (0, [])
         self._born_at = self._refreshed_at = time.monotonic()
         self._rss_bytes = self._located_rss_bytes = self._cursor = 0
+        self._weighed = (self._born_at, 0)
         self._heat_bounds: tuple[Heat, Bounds] | None = None
         self.growing, self.swapped_bytes = True, 0
         self.starts = self.ends = np.empty(0, np.int64)
@@ -64,10 +65,9 @@ class Space:
 
     def refresh(self, status: dict[bytes, list[bytes]], tiers: Tiers, taken: set[bytes]) -> None:
         """`taken` has the files that an earlier holder places, and gains this one's."""
-        now, rss_bytes = time.monotonic(), int(status[b"VmRSS"][0]) << 10
+        now = time.monotonic()
         elapsed_s, self._refreshed_at = now - self._refreshed_at, now
-        self.growing = rss_bytes - self._rss_bytes > _GROWING * rss_bytes * elapsed_s
-        self._rss_bytes, self.swapped_bytes = rss_bytes, int(status[b"VmSwap"][0]) << 10
+        self.weigh(status)
         cpus, allowed = processes.confines(status)
         self._ladder = tiers.ladder(cpus, allowed)
         self._allowed = frozenset(node for node in tiers.memories if node in allowed)
@@ -77,6 +77,14 @@ class Space:
             taken.update(each.file for each in mappings)
         self._lay_out(mappings)
         self._locate_some(elapsed_s)
+
+    def weigh(self, status: dict[bytes, list[bytes]]) -> None:
+        now, rss_bytes = time.monotonic(), int(status[b"VmRSS"][0]) << 10
+        self._rss_bytes, self.swapped_bytes = rss_bytes, int(status[b"VmSwap"][0]) << 10
+        at, before = self._weighed
+        if now > at + _GROWTH_S:
+            self.growing = rss_bytes - before > _GROWING * rss_bytes * (now - at)
+            self._weighed = (now, rss_bytes)
 
     def locate(self, blocks: Indices) -> None:
         count = (self.ends[blocks] - self.starts[blocks])[:, None] // PAGE_BYTES
@@ -97,10 +105,16 @@ class Space:
         self._still_until[blocks] = now + np.where(failed, np.maximum(wait_s, _RETRY_S), wait_s)
         self.locate(blocks)
 
-    def bytes_by_node(self) -> Counter[int]:
+    def has_ended(self) -> None:
+        self._where[:] = -1
+
+    def held(self) -> Counter[int]:
+        """The bytes of its blocks, by node."""
         _, nodes, sizes = self._pieces()
-        sums = np.bincount(nodes, sizes).astype(np.int64).tolist()
-        return Counter(dict(enumerate(sums))) + self._mappings.other_bytes
+        return Counter(dict(enumerate(np.bincount(nodes, sizes).astype(np.int64).tolist())))
+
+    def bytes_by_node(self) -> Counter[int]:
+        return self.held() + self._mappings.other_bytes
 
     def occupant(self) -> Occupant:
         block, node, size_bytes = self._pieces()

@@ -143,6 +143,9 @@ class Damon:
         self._write("0/state", "on")
         try:
             pid, began = self._read("0/pid"), time.monotonic()
+            # A pass that waits for a CPU stretches its window.
+            with contextlib.suppress(PermissionError):
+                os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, 0))
             passes, window_s = 0, sleep_s + count * self._block_s
             while passes <= TRIALS:
                 until = time.monotonic() + (TRIALS + 1 - passes) * window_s

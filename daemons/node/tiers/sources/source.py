@@ -1,5 +1,6 @@
 """What every source of heat does."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -54,4 +55,6 @@ class Source(Protocol):
 
 def capacity_at(window_s: float, block_s: float) -> int:
     """A block's window lasts from its turn in one pass to its turn in the next."""
-    return int(min(max(window_s / 2 / block_s, _LEAST_BLOCKS), _MOST_BLOCKS))
+    count = min(max(window_s / 2 / block_s, _LEAST_BLOCKS), _MOST_BLOCKS)
+    # One look is then set up like the last.
+    return 1 << round(math.log2(count))
