@@ -77,6 +77,8 @@ class _Fitter:
                 return _BAD
             self._add((*path, *key), message.removeprefix(words[0]).strip())
             self._excused.add((*path, *key))
+            if any(each.required for each in msgspec.structs.fields(kind) if each.name == key[0]):
+                return _BAD
             values.pop(key[0], None)
 
     def _value(self, value: object, kind: Any, path: KeyPath) -> object:
