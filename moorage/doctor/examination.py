@@ -34,6 +34,7 @@ CHECKS: dict[str, tuple[Check, tuple[Role, ...]]] = {
     "accounting": (cluster.accounting, _CENTRAL),
     "timing": (cluster.timing, _CENTRAL),
     "preemption": (cluster.preemption, _CENTRAL),
+    "steering": (tiers.steering, _CENTRAL),
     "submit": (submit.check, _CENTRAL),
     "plugin": (plugstack.check, ("node", "login")),
     "munge": (daemons.munge, _ALL),

@@ -11,7 +11,7 @@ from moorage.units import format_size
 
 KERNEL, MEMORY = Topic("kernel"), Topic("memory")
 # Each by the path that shows it, with what brings it.
-_UNUSED = {
+_OPTIONAL = {
     "cgroup v2": ("sys/fs/cgroup/cgroup.controllers", "systemd.unified_cgroup_hierarchy=1"),
     "DAMON": ("sys/kernel/mm/damon", "CONFIG_DAMON_SYSFS"),
     "idle page tracking": ("sys/kernel/mm/page_idle", "CONFIG_IDLE_PAGE_TRACKING"),
@@ -27,11 +27,11 @@ def features(host: Host) -> Iterator[Finding]:
         yield KERNEL.error(f"no memfd ({error.strerror}), so no checkpoint can be captured", fix)
     else:
         yield KERNEL.ok(f"Linux {os.uname().release} has memfd, which pools need")
-    present = [name for name, (path, _) in _UNUSED.items() if (host.root / path).exists()]
+    present = [name for name, (path, _) in _OPTIONAL.items() if (host.root / path).exists()]
     if present:
         yield KERNEL.ok(f"it also has {', '.join(present)}")
-    if absent := [f"{name} ({how})" for name, (_, how) in _UNUSED.items() if name not in present]:
-        yield KERNEL.note(f"it lacks {', '.join(absent)}; Moorage needs none of that")
+    if absent := [f"{name} ({how})" for name, (_, how) in _OPTIONAL.items() if name not in present]:
+        yield KERNEL.note(f"it lacks {', '.join(absent)}; only --mem-tier gains from that")
 
 
 def memory(host: Host) -> Iterator[Finding]:

@@ -1,109 +1,108 @@
-"""Reports the node's kinds of memory. Having no CPUs does not make a NUMA node slow."""
+"""Reports the node's kinds of memory, the tiers that Moorage makes of them, and the steering."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
+from moorage import numa
+from moorage.config import Config
 from moorage.doctor import files
 from moorage.doctor.findings import Finding, Topic
 from moorage.doctor.host import Host
-from moorage.units import format_size
+from moorage.policies.tiers import Kind, Memory, kind_of
+from moorage.units import format_size, parse_numbers
 
-TIERS = Topic("tiers")
-_DRAM, _FAST, _SLOW = "DRAM", "high-bandwidth memory", "slower memory"
-_DEVICE, _UNKNOWN = "a GPU's or another device's memory", "memory of unknown speed"
-# Firmware's figures for like memory differ a little.
-_MARGIN = 1.1
-
-
-@dataclass(frozen=True)
-class _Node:
-    number: int
-    size_bytes: int
-    has_cpus: bool
-    # From HMAT; 0 where firmware gives none.
-    latency_ns: int
-    bandwidth_mb: int
+TIERS, STEERING = Topic("tiers"), Topic("steering")
+_NAMES: dict[Kind, str] = {
+    "dram": "DRAM",
+    "high-bandwidth": "high-bandwidth memory",
+    "slow": "slower memory",
+    "device": "a GPU's or another device's memory",
+    "unknown": "memory of unknown speed",
+}
 
 
 def check(host: Host) -> Iterator[Finding]:
-    system = host.root / "sys/devices/system/node"
-    nodes = sorted(map(_read, system.glob("node[0-9]*")), key=lambda node: node.number)
-    nodes = [node for node in nodes if node.size_bytes]
-    if not nodes:
+    memories = numa.memories(host.root)
+    if not any(memory.size_bytes for memory in memories):
         yield TIERS.note("the kernel shows no NUMA nodes")
         return
-    devices = _listed(system / "has_generic_initiator") | _of_gpus(host.root)
-    dram = [node for node in nodes if node.has_cpus]
+    yield from _kinds(memories)
+    if host.site and host.site.tiers.mode != "off":
+        yield from _layout(host, host.site, memories)
+
+
+def steering(host: Host) -> Iterator[Finding]:
+    if host.site is None or host.nodes is None or host.site.tiers.mode == "off":
+        return
+    for kind, feature in host.site.tier_steering.features().items():
+        count = sum(feature in _features(row) for row in host.nodes.values())
+        if count:
+            yield STEERING.ok(f"{kind} jobs go to {feature}, which {count} of the nodes have")
+        else:
+            yield STEERING.error(
+                f"no node has the feature {feature}, so enforcing refuses --mem-tier={kind}",
+                f"add Features={feature} to the nodes that suit it, or change tier_steering.{kind}",
+            )
+
+
+def _kinds(memories: Sequence[Memory]) -> Iterator[Finding]:
     kinds = defaultdict(list)
-    for node in nodes:
-        kinds[_kind(node, dram, devices)].append(node)
-    folders = (host.root / "sys/devices/virtual/memory_tiering").glob("memory_tier[0-9]*")
-    tier_of = {
-        number: int(folder.name.removeprefix("memory_tier"))
-        for folder in folders
-        for number in _listed(folder / "nodelist")
-    }
-    dram_tier = max((tier_of.get(node.number, 0) for node in dram), default=0)
+    for memory in memories:
+        if memory.size_bytes:
+            kinds[kind_of(memory, memories)].append(memory)
+    dram_tier = max((memory.kernel_tier or 0 for memory in memories if memory.cpus), default=0)
     for kind, members in kinds.items():
-        first, size = members[0], format_size(sum(node.size_bytes for node in members))
-        numbers = ", ".join(str(node.number) for node in members)
-        text = f"NUMA node{'s' * (len(members) > 1)} {numbers}: {size} of {kind}"
-        if first.latency_ns and first.bandwidth_mb:
-            text += f" ({first.latency_ns} ns, {first.bandwidth_mb / 1000:.0f} GB/s)"
-        tiers = {tier_of[node.number] for node in members if node.number in tier_of}
-        if kind == _UNKNOWN:
-            fix = "turn on HMAT in the firmware, and use a kernel with CONFIG_ACPI_HMAT"
+        first, size = members[0], format_size(sum(memory.size_bytes for memory in members))
+        numbers = ", ".join(str(memory.node) for memory in members)
+        text = f"NUMA node{'s' * (len(members) > 1)} {numbers}: {size} of {_NAMES[kind]}"
+        if first.latency_ns and first.mb_per_s:
+            text += f" ({first.latency_ns} ns, {first.mb_per_s / 1000:.0f} GB/s)"
+        ranks = {memory.kernel_tier for memory in members if memory.kernel_tier is not None}
+        if kind == "unknown":
+            fix = "turn on HMAT in the firmware, or name it in a [[tier_layout]]"
             yield TIERS.note(f"{text}, without CPUs; it is not taken for a slow tier", fix)
-        elif kind == _SLOW and tiers and min(tiers) <= dram_tier:
-            fix = "use a newer kernel, such as 6.12, which orders its tiers by HMAT"
+        elif kind == "slow" and ranks and min(ranks) <= dram_tier:
+            fix = (
+                "for jobs without --mem-tier, use a newer kernel, such as 6.12, which goes by HMAT"
+            )
             yield TIERS.note(f"{text}, which the kernel puts in DRAM's tier", fix)
-        elif kind in (_FAST, _DEVICE) and tiers and max(tiers) > dram_tier:
+        elif kind in ("high-bandwidth", "device") and ranks and max(ranks) > dram_tier:
             fix = "keep /sys/kernel/mm/numa/demotion_enabled false, or cold pages will fill it"
             yield TIERS.note(f"{text}, which the kernel ranks below DRAM", fix)
         else:
             yield TIERS.ok(text)
 
 
-def _kind(node: _Node, dram: list[_Node], devices: set[int]) -> str:
-    if node.has_cpus:
-        return _DRAM
-    # Seen from a CPU, a GPU's memory has a slow tier's figures.
-    if node.number in devices:
-        return _DEVICE
-    bandwidth_mb = max((each.bandwidth_mb for each in dram), default=0)
-    latency_ns = max((each.latency_ns for each in dram), default=0)
-    # Bandwidth comes first, since HBM's latency is above DRAM's too.
-    if node.bandwidth_mb > bandwidth_mb * _MARGIN > 0:
-        return _FAST
-    if node.latency_ns > latency_ns * _MARGIN > 0 or 0 < node.bandwidth_mb * _MARGIN < bandwidth_mb:
-        return _SLOW
-    return _DRAM if node.latency_ns and latency_ns else _UNKNOWN
+def _layout(host: Host, site: Config, memories: Sequence[Memory]) -> Iterator[Finding]:
+    if layout := site.tier_layout_of(host.node):
+        named = frozenset().union(*map(parse_numbers, layout.nodes))
+        if absent := sorted(named - {memory.node for memory in memories if memory.size_bytes}):
+            yield TIERS.warning(
+                f"tier_layout names NUMA node {absent[0]}, which has no memory here",
+                "bring it online, as with `daxctl reconfigure-device`, or correct the layout",
+            )
+    levels = numa.tiers_of(site, host.node, host.root).levels
+    wanted = {site.tier_steering.bandwidth, site.tier_steering.capacity}
+    if len(levels) < 2:
+        for feature in wanted & _features((host.nodes or {}).get(host.node, {})):
+            fix = "bring its slow memory online, name it in a [[tier_layout]], or drop the feature"
+            yield TIERS.warning(f"jobs are steered here by {feature}, but it has one tier", fix)
+        return
+    order = "; ".join(", ".join(map(str, nodes)) for nodes in levels)
+    yield TIERS.ok(f"{len(levels)} tiers, of NUMA nodes {order}")
+    if files.value(host.root / "proc/sys/vm/zone_reclaim_mode") not in ("", "0"):
+        text = "vm.zone_reclaim_mode is on, so a full tier is reclaimed before the next is used"
+        yield TIERS.warning(text, "set vm.zone_reclaim_mode=0")
+    if site.tiers.heat == "auto" and not (host.root / "sys/kernel/mm/damon/admin").exists():
+        if (host.root / "sys/kernel/mm/page_idle").exists():
+            fix = "allow the node daemon CAP_SYS_ADMIN, as docs/units.md shows"
+            yield TIERS.note("without DAMON, heat is best taken from idle page tracking", fix)
+        else:
+            fix = "use a kernel from 6.2 on that has CONFIG_DAMON_SYSFS"
+            yield TIERS.note(
+                "heat comes from writes alone, so data that is read is not placed", fix
+            )
 
 
-def _read(folder: Path) -> _Node:
-    def figure(name: str) -> int:
-        # Class 1 is from the nearest CPUs, and class 0 from any initiator.
-        texts = (files.value(folder / f"access{each}/initiators/{name}") for each in (1, 0))
-        return next((int(text) for text in texts if text.isdecimal() and int(text)), 0)
-
-    total = re.search(r"MemTotal:\s*(\d+)", files.value(folder / "meminfo"))
-    return _Node(
-        int(folder.name.removeprefix("node")),
-        int(total[1]) << 10 if total else 0,
-        bool(files.value(folder / "cpulist")),
-        figure("read_latency"),
-        figure("read_bandwidth"),
-    )
-
-
-def _listed(path: Path) -> set[int]:
-    ranges = re.findall(r"(\d+)(?:-(\d+))?", files.value(path))
-    return {n for first, last in ranges for n in range(int(first), int(last or first) + 1)}
-
-
-def _of_gpus(root: Path) -> set[int]:
-    texts = map(files.value, root.glob("proc/driver/nvidia/gpus/*/numa_status"))
-    return {int(number) for text in texts for number in re.findall(r"Node:\s*(\d+)", text)}
+def _features(row: dict[str, str]) -> set[str]:
+    return set(row.get("AvailableFeatures", "").split(","))

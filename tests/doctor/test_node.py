@@ -47,7 +47,38 @@ GPU = {"proc/driver/nvidia/gpus/0009:01:00.0/numa_status": "Node: 1\nStatus: onl
 )
 def test_a_numa_node_without_cpus_is_judged_by_its_figures(tmp_path, files, expected):
     write(tmp_path, numa(0, "0-31", 90, 200_000) | files)
-    assert_says(lines(made_up(tmp_path), "tiers"), "ok: NUMA node 0: 64.0 GiB of DRAM", expected)
+    found = lines(made_up(tmp_path, {"tiers": {"mode": "off"}}), "tiers")
+    assert_says(found, "ok: NUMA node 0: 64.0 GiB of DRAM", expected)
+
+
+DAMON, TWO = (
+    {"sys/kernel/mm/damon/admin/kdamonds/nr_kdamonds": "0"},
+    "ok: 2 tiers, of NUMA nodes 0; 1",
+)
+
+
+@pytest.mark.parametrize(
+    ("files", "site", "expected"),
+    [
+        (CXL | DAMON, {}, [TWO]),
+        (CXL, {}, [TWO, "note...writes alone...CONFIG_DAMON_SYSFS"]),
+        (CXL | {"sys/kernel/mm/page_idle/bitmap": ""}, {}, [TWO, "note...CAP_SYS_ADMIN"]),
+        (CXL | DAMON | {"proc/sys/vm/zone_reclaim_mode": "1"}, {}, [TWO, "warning...zone_reclaim"]),
+        (numa(1) | DAMON, {"tier_layout": [{"nodes": ["0", "1-2"]}]}, ["warning...node 2", TWO]),
+        (numa(1), {"tier_steering": {"capacity": "cxl"}}, ["warning...by cxl...has one tier"]),
+    ],
+)
+def test_what_would_hamper_placement_is_named(tmp_path, files, site, expected):
+    write(tmp_path, numa(0, "0-31", 90, 200_000) | files)
+    assert_says(
+        lines(made_up(tmp_path, site, {"AvailableFeatures": "cxl"}), "tiers")[2:], *expected
+    )
+
+
+def test_steering_to_a_feature_that_no_node_has_is_an_error(tmp_path):
+    site = {"tier_steering": {"bandwidth": "cxl", "capacity": "pmem"}}
+    found = lines(made_up(tmp_path, site, {"AvailableFeatures": "old,cxl"}), "steering")
+    assert_says(found, "ok: bandwidth jobs go to cxl", "error...no node has the feature pmem")
 
 
 A100 = "GPU 0: NVIDIA A100 (UUID: GPU-1)\n"
