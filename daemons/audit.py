@@ -102,13 +102,17 @@ class Trail:
 
         With `fold`, what repeats for the same job and reason within five minutes becomes one more
         line, with a count. That is for renewals, retries, and whatever a user can cause at will.
+        In that line, `moved_bytes` is the sum over the repeats.
         """
         line: dict[str, Fact] = {"action": action, "outcome": outcome, "why": why, **facts}
-        key = (action, outcome, why, *map(facts.get, ("job", "restarts", "error")))
+        key = (action, outcome, why, *map(facts.get, ("job", "restarts", "error", "to_node")))
         with self._lock:
             self._counts[action, outcome] += 1
             self._unfold()
             if fold and (standing := self._folds.get(key)):
+                sizes = (each.get("moved_bytes") for each in (line, standing.latest))
+                if standing.repeats and (size := sum(s for s in sizes if isinstance(s, int))):
+                    line["moved_bytes"] = size
                 standing.latest, standing.repeats = line, standing.repeats + 1
                 return
             if fold:

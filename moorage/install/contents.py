@@ -42,6 +42,10 @@ mode = "observe"
 # "enforce" copies users' images to each node's own disk.
 staging = "observe"
 
+[tiers]
+# "enforce" places the memory of jobs with --mem-tier, on nodes that have several tiers.
+mode = "observe"
+
 # Nobody may be urgent, and nobody is a victim, until rules such as these are added.
 #
 # [[urgent]]

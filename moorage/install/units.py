@@ -47,10 +47,13 @@ _IN_IMAGE = (
     "SystemCallErrorNumber=EPERM",
     "SystemCallFilter=~@clock @cpu-emulation @module @obsolete @raw-io @reboot @swap",
 )
-# To start and end flushers, to keep users' folders and images, and to see tasks' exits in /proc.
-_NODE_CAPABILITIES = (
-    "CAP_SETUID CAP_SETGID CAP_KILL CAP_CHOWN CAP_FOWNER CAP_DAC_OVERRIDE CAP_SYS_PTRACE"
+# To start and end flushers, to keep users' folders and images, to see tasks' exits in /proc, and to
+# move their pages.
+NODE_CAPABILITIES = (
+    *("CAP_SETUID", "CAP_SETGID", "CAP_KILL", "CAP_CHOWN", "CAP_FOWNER", "CAP_DAC_OVERRIDE"),
+    *("CAP_SYS_PTRACE", "CAP_SYS_NICE"),
 )
+_TIER_FOLDERS = "-/sys/kernel/mm/damon -/sys/kernel/mm/page_idle -/sys/kernel/mm/mempolicy"
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,8 @@ class Units:
         else:
             lines += [
                 *_NATIVE,
-                f"CapabilityBoundingSet={_NODE_CAPABILITIES}",
+                f"CapabilityBoundingSet={' '.join(NODE_CAPABILITIES)}",
+                f"ReadWritePaths={_TIER_FOLDERS}",
                 "SocketBindDeny=any",
                 "# Users' images may lie in their homes or in /tmp. Flushers write through",
                 "# descriptors from the job, to which this unit's read-only view does not apply.",

@@ -29,7 +29,7 @@ HOST_ROOT_VARIABLE = "MOORAGE_HOST_ROOT"
 # All that root keeps inside. The runtime itself needs more, to mount the image.
 CAPABILITIES = (
     *("CAP_SETUID", "CAP_SETGID", "CAP_KILL", "CAP_SYS_PTRACE", "CAP_SYS_CHROOT"),
-    *("CAP_CHOWN", "CAP_FOWNER", "CAP_DAC_OVERRIDE", "CAP_DAC_READ_SEARCH"),
+    *("CAP_CHOWN", "CAP_FOWNER", "CAP_DAC_OVERRIDE", "CAP_DAC_READ_SEARCH", "CAP_SYS_NICE"),
 )
 _USERS = ("/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/var/lib/sss")
 # The host's would hide the image's own.

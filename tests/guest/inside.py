@@ -3,7 +3,9 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
+import sys
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -13,7 +15,7 @@ IgnoreSystemd=yes
 ConstrainCores=yes
 ConstrainRAMSpace=yes
 """
-_sandbox = None
+_sandbox, _children = None, []
 _environment = dict(os.environ)
 
 
@@ -47,6 +49,47 @@ def write(path, text):
     Path(path).write_text(text)
 
 
+def _confined(*more):
+    """Python, with no more capabilities than the node daemon's unit gives."""
+    from moorage.install.units import NODE_CAPABILITIES
+
+    kept = ",".join(f"+{name[4:].lower()}" for name in (*NODE_CAPABILITIES, *more))
+    return f"setpriv --bounding-set=-all,{kept} {sys.executable}"
+
+
+def start_placer(script, site):
+    """Without Slurm: a shell stands for the step of a latency job. Returns the tiers."""
+    import msgspec
+
+    from moorage import config, numa
+    from moorage.daemons.node.tiers.orders import Orders, Step
+
+    site = config.from_table(site, "moorage.toml")
+    shell = subprocess.Popen(f"{script}; true", shell=True, user=5001, cwd="/run/exchange")
+    tiers, step = numa.tiers_of(site, "n1"), Step(5001, shell.pid, "latency", 1)
+    orders = Orders(tiers, True, 0.05, 1 << 30, 0.5, site.tiers.heat, 1 << 30, (step,), ())
+    python = _confined(*["CAP_SYS_ADMIN"] * (site.tiers.heat == "idle-pages"))
+    placer = subprocess.Popen(
+        f"{python} -m moorage.daemons.node.tiers.placer >/run/exchange/placer.log 2>&1",
+        shell=True,
+        stdin=subprocess.PIPE,
+        bufsize=0,
+    )
+    placer.stdin.write(msgspec.json.encode(orders) + b"\n")
+    _children.extend([shell, placer])
+    return tiers.levels
+
+
+def reload(site):
+    """Changes these keys of the node daemon's configuration."""
+    from moorage import config
+    from moorage.sandbox import files
+
+    path = _sandbox.config_path
+    path.write_text(files._toml(files._merged(config.read_table(path), site)))
+    os.kill(pid("node.n1"), signal.SIGHUP)
+
+
 def start_slurm(plugin_folder, site, with_cgroups=True, with_moorage=True):
     """One node with all of the guest's memory, and users 5001 to 5004."""
     global _sandbox, _environment
@@ -66,11 +109,19 @@ def start_slurm(plugin_folder, site, with_cgroups=True, with_moorage=True):
         plugin_folder, to.parent, dirs_exist_ok=True
     )
     cluster._READY_S = 240
+    python = Path("/run/guest/python")
+    python.write_text(
+        f'#!/bin/sh\ncase "$*" in *"daemon node"*) exec {_confined()} "$@";; esac\n'
+        f'exec {sys.executable} "$@"\n'
+    )
+    python.chmod(0o755)
+    sys.executable = str(python)
     memory_mb = int(re.search(r"MemTotal: +(\d+)", read("/proc/meminfo"))[1]) >> 10
     conf = {
         "NodeName=n1": f"CPUs={os.cpu_count()} RealMemory={memory_mb}",
         "PartitionName=main": "Nodes=ALL Default=YES OverSubscribe=FORCE:8",
         "MessageTimeout": "60",
+        "KillWait": "5",
         "SchedulerParameters": "batch_sched_delay=0",
     }
     if with_cgroups:
@@ -101,9 +152,14 @@ def restart(daemon):
     _sandbox.start(daemon)
 
 
-def daemon_cpu_s():
-    """Of the node daemon and its children, less the kernel's sampling thread."""
+def children(daemon):
     import psutil
 
-    daemon = psutil.Process(pid("node.n1"))
-    return sum(sum(each.cpu_times()[:4]) for each in (daemon, *daemon.children()))
+    return {each.pid: " ".join(each.cmdline()) for each in psutil.Process(pid(daemon)).children()}
+
+
+def cpu_s_outside_jobs():
+    """Of the daemons, Slurm's too, and of the kernel's threads."""
+    stats = (_CGROUPS / "cpu.stat", *_CGROUPS.glob("system.slice/cpu.stat"))
+    whole, *jobs = (int(re.search(r"usage_usec (\d+)", read(path))[1]) / 1e6 for path in stats)
+    return whole - sum(jobs)

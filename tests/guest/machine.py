@@ -81,6 +81,7 @@ class Guest:
                 "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
             ),
             *("-virtfs", f"local,path={self.exchange},mount_tag=exchange,security_model=none"),
+            *("-virtfs", f"local,path={self.exchange},mount_tag=cached,security_model=none"),
             *("-chardev", f"socket,id=agent,fd={theirs.fileno()}", "-device", "virtio-serial"),
             *("-device", "virtserialport,chardev=agent,name=agent"),
         ]
@@ -127,7 +128,7 @@ class Guest:
             reply = json.loads(self._replies.readline())
         except (OSError, ValueError) as error:
             logs = (self._folder / name for name in ("qemu.log", "console.log"))
-            said = "".join(log.read_text(errors="replace")[-3000:] for log in logs if log.exists())
+            said = "".join(log.read_text(errors="replace")[-8000:] for log in logs if log.exists())
             raise GuestError(f"no answer to {name}: {error}\n{said}") from None
         if "error" in reply:
             raise GuestError(reply["error"])

@@ -59,8 +59,13 @@ class Job:
         return self
 
     def wait(self, condition, what):
+        def holds():
+            met = condition()
+            assert met or not re.search("Killed|oom-kill|error:", self.log), "it has failed"
+            return met
+
         try:
-            return wait_for(condition, f"job {self.id} {what}", PATIENCE_S)
+            return wait_for(holds, f"job {self.id} {what}", PATIENCE_S)
         except AssertionError as error:
             raise AssertionError(f"{error}; its log ends:\n{self.log[-600:]}") from None
 
@@ -78,6 +83,9 @@ class Job:
         largest = max(counts, key=lambda each: sum(each.values()))
         return [largest.get(node, 0) for node in range(4)]
 
+    def wait_share(self, least, node=0):
+        self.wait(lambda: self.lines()[3:] and self.share(node) >= least, f"to get {least:.0%}")
+
     def status(self):
         """Its entry in `moorage status`."""
         return next(
@@ -86,7 +94,17 @@ class Job:
 
     def end(self):
         self.node.guest.run(f"scancel {self.id}")
-        self.wait(lambda: not self.node.guest.sh(f"squeue -h -j {self.id}"), "to end")
+        return self.wait_end()
+
+    def wait_end(self):
+        wait_for(lambda: not self.node.guest.sh(f"squeue -h -j {self.id}"), "its end", PATIENCE_S)
+        return self
+
+
+def install_workload(guest):
+    program = guest.exchange / "workload"
+    subprocess.run(["cc", "-O2", "-static", "-o", program, HERE / "workload.c"], check=True)
+    guest.sh(f"cp {EXCHANGE}/workload /usr/local/bin")
 
 
 class Node:
@@ -94,9 +112,7 @@ class Node:
         self.guest, self.jobs = guest, []
         (guest.exchange / "plugin").mkdir()
         plugins.build_spank_plugin(guest.exchange / "plugin" / "moorage.so")
-        program = guest.exchange / "workload"
-        subprocess.run(["cc", "-O2", "-static", "-o", program, HERE / "workload.c"], check=True)
-        guest.sh(f"cp {EXCHANGE}/workload /usr/local/bin")
+        install_workload(guest)
         guest.start_slurm(EXCHANGE / "plugin", site or {}, **options)
 
     def sbatch(self, script, *flags, uid=5001):
@@ -108,6 +124,17 @@ class Node:
         return self.sbatch(
             f"workload {words}", *[f"--mem-tier={kind}"] * bool(kind), *flags, uid=uid
         )
+
+    def clear(self):
+        if self.jobs:
+            self.guest.run("scancel --partition=main")
+            wait_for(lambda: not self.guest.sh("squeue -h"), "all jobs to end", PATIENCE_S)
+        self.jobs.clear()
+
+    def reload(self, **site):
+        before = self.log().count('"action": "reload"')
+        self.guest.reload(site)
+        wait_for(lambda: self.log().count('"action": "reload"') > before, "the reload", PATIENCE_S)
 
     def counters(self):
         text = self.guest.read("/proc/vmstat")

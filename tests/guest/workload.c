@@ -2,10 +2,11 @@
  * A program that knows nothing of Moorage, and uses memory in a known pattern.
  *
  *   workload MIB [hot=SHARE] [noise=SHARE] [grain=KIB] [stream=1] [idle=1] [huge=0|1] [pin=MIB]
- *            [fork=1] [bind=NODE] [write=0] [seed=N]
+ *            [fork=1] [bind=NODE] [start=NODE] [write=0] [seed=N]
  *
  * It touches its cold part, then its hot part, which is scattered in pieces of `grain`, and then
  * accesses memory at random: `noise` of the time in the cold part. SIGUSR1 moves the hot part.
+ * With `start`, its memory begins on that node, and has no policy of its own afterwards.
  * Four times a second it prints where the kernel says that its next accesses would land:
  *
  *   SECONDS PHASE ACCESSES LONGEST_PAUSE_MS SHARE_OF_NODE_0 ... SHARE_OF_NODE_3
@@ -129,7 +130,8 @@ static void on_signal(int number)
 
 static void prepare(void)
 {
-	unsigned long bound = 1UL << (int)option("bind", 0);
+	const int node = option("bind", option("start", -1));
+	unsigned long bound = node < 0 ? 0 : 1UL << node;
 
 	grain = option("grain", HUGE_PAGE >> 10) * 1024;
 	pieces = size / grain;
@@ -142,7 +144,7 @@ static void prepare(void)
 	memory += -(uintptr_t)memory % HUGE_PAGE;
 	if (option("huge", -1) >= 0)
 		check(!madvise(memory, size, option("huge", 0) ? MADV_HUGEPAGE : MADV_NOHUGEPAGE), "madvise");
-	if (option("bind", -1) >= 0)
+	if (bound)
 		check(!syscall(SYS_mbind, memory, size, MPOL_BIND, &bound, 64, 0), "mbind");
 	for (size_t piece = 0; piece < pieces; piece++)
 		order[piece] = piece;
@@ -151,6 +153,8 @@ static void prepare(void)
 	touch(0, hot);
 	if (option("pin", 0))
 		pin((size_t)option("pin", 0) << 20);
+	if (option("start", -1) >= 0)
+		check(!syscall(SYS_mbind, memory, size, MPOL_DEFAULT, NULL, 0, 0), "mbind");
 	if (option("fork", 0) && !fork())
 		for (;;)
 			pause();

@@ -25,7 +25,7 @@ class Census:
         self.fault = ""
         self._cgroups: dict[Step, Path | None] = {}
         self._migrations: defaultdict[tuple[int, Class], Migrations] = defaultdict(Migrations)
-        self._moved: Counter[tuple[int, str, int, int]] = Counter()
+        self._moved: Counter[tuple[int, str, int]] = Counter()
 
     def take(self, orders: Orders) -> None:
         self._cgroups = {step: members.cgroup_of(step.stepd) for step in orders.steps}
@@ -67,14 +67,14 @@ class Census:
     def count(self, space: Space, move: Move, migrations: Migrations) -> None:
         self._migrations[space.owner.job, self._kind_of(space.owner)] += migrations
         if size_bytes := migrations.promoted + migrations.demoted:
-            self._moved[space.owner.job, move.reason, move.source, move.target] += size_bytes
+            self._moved[space.owner.job, move.reason, move.target] += size_bytes
 
     def intend(self, moves: Sequence[Move]) -> None:
         """While only observing, each plan stands in place of the last."""
         self._moved.clear()
         for move in moves:
             job = self.spaces[move.occupant].owner.job
-            self._moved[job, move.reason, move.source, move.target] += move.size_bytes
+            self._moved[job, move.reason, move.target] += move.size_bytes
 
     def reports(self, tiers: Tiers) -> tuple[tuple[TierReport, ...], tuple[Moved, ...]]:
         """Migrations are told once."""

@@ -5,6 +5,7 @@ load what it needs.
 """
 
 import asyncio
+import contextlib
 import logging
 import sys
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from moorage.daemons.node.tiers.orders import Findings, Orders
 
 log = logging.getLogger(__name__)
 
-_RESTART_S = 5
+_RESTART_S, _SILENCE_S = 5, 120
 _MAX_LINE_BYTES = 16 << 20
 
 
@@ -60,7 +61,7 @@ class Child:
         assert placer.stdin and placer.stdout
         telling = asyncio.create_task(self._tell(placer.stdin))
         try:
-            while (line := await placer.stdout.readline()).endswith(b"\n"):
+            while (line := await self._next_line(placer)).endswith(b"\n"):
                 findings = msgspec.json.decode(line, type=Findings)
                 self.fault = findings.fault
                 self._hear(findings)
@@ -68,6 +69,20 @@ class Child:
             telling.cancel()
             placer.stdin.close()
         return await placer.wait()
+
+    async def _next_line(self, placer: asyncio.subprocess.Process) -> bytes:
+        """A job's memory can block whoever looks at it, as on a file system that hangs."""
+        assert placer.stdout
+        while True:
+            was_busy = self._is_busy()
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(placer.stdout.readline(), _SILENCE_S)
+            if was_busy and self._is_busy() and placer.returncode is None:
+                self.fault = "the placer hangs"
+                placer.kill()
+
+    def _is_busy(self) -> bool:
+        return bool(self._orders and self._orders.steps)
 
     async def _tell(self, pipe: asyncio.StreamWriter) -> None:
         try:

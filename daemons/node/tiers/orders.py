@@ -40,7 +40,6 @@ class Orders(msgspec.Struct, frozen=True):
 class Moved(msgspec.Struct, frozen=True):
     job: int
     reason: str
-    source: int
     target: int
     size_bytes: int
 

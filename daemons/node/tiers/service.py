@@ -201,9 +201,9 @@ class Service:
                 outcome="done" if self._enforces else "observed",
                 fold=True,
                 job=str(moved.job),
-                from_node=moved.source,
                 to_node=moved.target,
-                bytes=moved.size_bytes,
+                moved_bytes=moved.size_bytes if self._enforces else None,
+                bytes=None if self._enforces else moved.size_bytes,
                 heat=findings.heat,
             )
         now = time.monotonic()
