@@ -155,7 +155,8 @@ def restart(daemon):
 def children(daemon):
     import psutil
 
-    return {each.pid: " ".join(each.cmdline()) for each in psutil.Process(pid(daemon)).children()}
+    found = psutil.Process(pid(daemon)).children()
+    return {each.pid: run(f"cat /proc/{each.pid}/cmdline")[1] for each in found}
 
 
 def cpu_s_outside_jobs():

@@ -96,7 +96,7 @@ class Guest:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL),
+                preexec_fn=partial(_prepare, ctypes.CDLL(None)),
             )
         self._line.settimeout(_PATIENCE_S)
         self._replies = self._line.makefile("rb")
@@ -133,6 +133,12 @@ class Guest:
         if "error" in reply:
             raise GuestError(reply["error"])
         return reply["value"]
+
+
+def _prepare(libc):
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # The guest's clock runs on while it waits for a CPU, which would spoil its sampling.
+    libc.nice(-10)
 
 
 def _numa(memories, hmat, parallel):

@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.xdist_group("tiers"), pytest.mark.lasts(400), pytest.m
 DRAM_MB, MB = 768, 1 << 20
 KDAMONDS = "/sys/kernel/mm/damon/admin/kdamonds"
 ENFORCE = {"mode": "enforce", "set_weights": True, "cpu": 0.5}
+METRICS = {"metrics_host": "127.0.0.1", "metrics_port": 9100}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def booted(tmp_path_factory):
     require(can_boot() and shutil.which("sbatch"), "QEMU, a kernel for it, and Slurm")
     memories = three_tiers(DRAM_MB, 2 * DRAM_MB, DRAM_MB)
     with Guest(tmp_path_factory.mktemp("guest"), memories, swap_mb=DRAM_MB) as guest:
-        yield Node(guest, {"tiers": ENFORCE})
+        yield Node(guest, {"tiers": ENFORCE, "planner": METRICS})
 
 
 @pytest.fixture
@@ -117,6 +118,12 @@ def test_hot_huge_pages_are_told_from_warm_ones_followed_and_counted(node):
     assert entry["batches"] >= (entry["promoted_bytes"] + entry["demoted_bytes"]) / (32 * MB)
     table = node.guest.sh("moorage status; true")
     assert re.search(rf"^ *{job.id} +user5001 +latency +[\d.]+ MiB +[\d.]+ MiB", table, re.M), table
+    page = node.guest.sh("busybox wget -Y off -qO- http://127.0.0.1:9100/metrics")
+    series = (
+        f'job_migrated_bytes_total{{class="latency",direction="promoted",slurm_job="{job.id}"}}'
+    )
+    assert float(page.partition(series)[2].split()[0]) >= entry["promoted_bytes"]
+    assert f'job_memory_bytes{{class="latency",slurm_job="{job.id}",tier="2"}} 0.0' in page
     assert audit_lines(node.log(), action="migrate", job=job.id, why="hot", heat="damon")
 
     summary = job.end().log.splitlines()[-1]
