@@ -71,7 +71,13 @@ def start(node: Node, contender: str, kind: str, words: str, uid: int = 5001) ->
 
 
 def converged_at(lines: Sequence[Line]) -> float | None:
-    return next((line.seconds for line in lines if line.shares[0] >= CONVERGED), None)
+    """The first time at the share, from which its mean over 2 s is no less."""
+    for index, line in enumerate(lines):
+        if line.shares[0] >= CONVERGED and line.seconds + 2 <= lines[-1].seconds:
+            after = [each for each in lines[index:] if each.seconds <= line.seconds + 2]
+            if mean_shares(after)[0] >= CONVERGED:
+                return float(line.seconds)
+    return None
 
 
 def mean_shares(lines: Sequence[Line]) -> list[float]:
@@ -213,7 +219,7 @@ def summarise(runs: dict[tuple[str, str], list[Figures]]) -> dict[str, object]:
         suffix = "" if contender == "moorage" else f"_{contender}"
         if case in CASES:
             shares = (means[case][contender][f"fast_share_{phase}"] for phase in PHASES)
-            figures[f"fast_share_{case}{suffix}"] = statistics.mean(shares)
+            figures[f"fast_share_{case}{suffix}"] = min(shares)
         elif case == "spill":
             figures[f"swapped_bytes{suffix}"] = max(run["swapped_bytes"] for run in each)
     if all("moorage" in each for each in means.values()):

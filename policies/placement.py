@@ -16,7 +16,7 @@ import numpy as np
 from moorage.policies.claims import Occupant, Want, claims, loads
 from moorage.policies.tiers import Tiers
 
-Reason = Literal["hot", "bandwidth", "capacity", "cold", "share", "headroom"]
+Reason = Literal["hot", "bandwidth", "capacity", "cold", "share", "headroom", "socket"]
 
 # A user's bytes count for this much where they already lie, so that equal users do not trade.
 _INCUMBENCY = 0.95
@@ -54,22 +54,33 @@ def plan(
     room: Mapping[int, int],
     headroom: float,
     budget_bytes: int,
+    *,
+    hot_may_go: bool = True,
 ) -> list[Move]:
     """In the order in which they must be made. No node is given more than its `room`.
 
-    `headroom` is the share of each fast node that is kept for arriving jobs.
+    `headroom` is the share of each fast node that is kept for arriving jobs. Without `hot_may_go`
+    only cool pages make way for it.
     """
+    kept = {node: int(headroom * tiers.memories[node].size_bytes) for node in tiers.levels[0]}
+    draft = _Draft(occupants, tiers, dict(room), budget_bytes)
+    draft.bring_home(kept)
+    if draft.moves:
+        return draft.moves
     for level, nodes in enumerate(tiers.levels[:-1]):
         draft = _Draft(occupants, tiers, dict(room), budget_bytes)
         for node in nodes:
             # Each socket gets its part of the budget.
             draft.budget_bytes = budget_bytes // len(nodes)
-            kept = int(headroom * tiers.memories[node].size_bytes) if level == 0 else 0
-            draft.contest(node, level, kept)
+            draft.contest(node, level, kept.get(node, 0), hot_may_go)
         # Claims on a lower tier depend on how the upper one was settled.
         if draft.moves:
             return draft.moves
     return []
+
+
+def is_filling(occupants: Sequence[Occupant]) -> bool:
+    return any(each.growing and each.kind != "capacity" for each in occupants)
 
 
 @dataclass
@@ -81,7 +92,21 @@ class _Draft:
     moves: list[Move] = field(default_factory=list)
     held: dict[int, dict[int, int]] = field(default_factory=dict)
 
-    def contest(self, node: int, level: int, kept_bytes: int) -> None:
+    def bring_home(self, kept: Mapping[int, int]) -> None:
+        """A rank that is pinned after its start has inherited an interleave over all sockets."""
+        for index, each in enumerate(self.occupants):
+            if each.kind not in ("bandwidth", "capacity"):
+                continue
+            for nodes, home in zip(self.tiers.levels, each.ladder, strict=True):
+                if not home or not (away := list(set(nodes) - set(home))):
+                    continue
+                for piece in np.flatnonzero(np.isin(each.node, away) & each.movable)[:_MAX_MOVES]:
+                    spare, target = max((self.room[n] - kept.get(n, 0), n) for n in home)
+                    entry = _Entry(0, index, int(piece), Want.STRIPE)
+                    if spare < each.size_bytes[piece] or not self._move(entry, target, "socket"):
+                        break
+
+    def contest(self, node: int, level: int, kept_bytes: int, hot_may_go: bool) -> None:
         arriving, leaving = _queues(
             self.occupants, self.tiers, node, level, self.room[node] - kept_bytes
         )
@@ -90,8 +115,7 @@ class _Draft:
         # A dead band, so that a little growth starts no migration.
         if self.room[node] < kept_bytes / 2:
             # A job that is filling its memory would take the room again at once.
-            is_filling = any(each.growing and each.kind != "capacity" for each in self.occupants)
-            least = Want.COOL if is_filling else Want.HOT
+            least = Want.HOT if hot_may_go and not is_filling(self.occupants) else Want.COOL
             self._turn_out(
                 staying,
                 level,

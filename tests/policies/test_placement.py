@@ -172,3 +172,17 @@ def test_allocation_keeps_to_the_cpuset_and_the_class(speeds, allowed, kind):
         assert set(chosen.nodes) <= allowed
     else:
         assert chosen.nodes == ((max if kind == "capacity" else min)(allowed),)
+
+
+def test_hot_blocks_need_not_make_headroom_that_a_job_without_a_class_took():
+    job, tiers = occupant(1, "latency", [0] * 100, [0] * 2 + [9] * 98), three_tiers(100, 100, 100)
+    moves = plan([job], tiers, room_of([job], tiers), 0.1, 1 << 40, hot_may_go=False)
+    assert {move.block for move in moves} == {0, 1}
+
+
+def test_a_rank_that_was_pinned_late_is_brought_to_its_own_socket():
+    memories = {node: Memory(node, 200 * BLOCK, mb_per_s=(80, 20)[node // 2]) for node in range(4)}
+    rank = occupant(1, "bandwidth", [0, 1] * 40 + [2, 3] * 10)
+    rank = replace(rank, ladder=((1,), (3,)), allowed=frozenset(range(4)))
+    assert settle([rank], Tiers(memories, ((0, 1), (2, 3)))) == 50
+    assert np.bincount(rank.node).tolist() == [0, 80, 0, 20]

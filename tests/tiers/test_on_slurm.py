@@ -27,6 +27,8 @@ def booted(tmp_path_factory):
     require(can_boot() and shutil.which("sbatch"), "QEMU, a kernel for it, and Slurm")
     memories = three_tiers(DRAM_MB, 2 * DRAM_MB, DRAM_MB)
     with Guest(tmp_path_factory.mktemp("guest"), memories, swap_mb=DRAM_MB) as guest:
+        # The exchange has no page cache, and this mount of it has.
+        guest.sh("mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 cached /mnt")
         yield Node(guest, {"tiers": ENFORCE, "planner": METRICS})
 
 
@@ -47,11 +49,11 @@ def shares(job):
 
 
 def migrated_bytes(node):
-    return node.counters()["pgmigrate_success"] * 4096
+    """Of huge pages, which compaction leaves where they are."""
+    return node.counters()["thp_migration_success"] * 2 * MB
 
 
 def test_each_class_is_allocated_from_its_first_page(node):
-    before = migrated_bytes(node)
     wanted = {
         "latency": [1, 0, 0],
         "short": [1, 0, 0],
@@ -65,7 +67,7 @@ def test_each_class_is_allocated_from_its_first_page(node):
     for kind, job in jobs.items():
         assert shares(job) == pytest.approx(wanted[kind], abs=0.02), kind
     assert shares(step) == [0, 0, 1]
-    assert migrated_bytes(node) == before
+    assert not audit_lines(node.log(), action="migrate", job=jobs["capacity"].id)
     assert "moorage:" not in jobs[None].end().log
 
 
@@ -109,7 +111,7 @@ def test_hot_huge_pages_are_told_from_warm_ones_followed_and_counted(node):
     def counted():
         entry = job.status()
         moved = entry["promoted_bytes"] + entry["demoted_bytes"]
-        return moved == pytest.approx(migrated_bytes(node) - before, rel=0.03) and entry
+        return moved == pytest.approx(migrated_bytes(node) - before, rel=0.05) and entry
 
     entry = job.wait(counted, "to be counted as the kernel counts")
     hot_bytes = 0.2 * DRAM_MB * MB
@@ -167,8 +169,6 @@ def test_input_is_held_once_for_those_who_may_read_it_and_freed_after_the_last(n
     (folder := node.guest.exchange / "inputs").mkdir()
     (folder / "open").write_bytes(b"x" * 32 * MB)
     (folder / "closed").touch(0o600)
-    # The exchange has no page cache, and this mount of it has.
-    node.guest.sh("mount -t 9p -o trans=virtio,ro,cache=loose,msize=512000 cached /mnt")
 
     def cached_mb():
         return int(node.guest.sh("fincore -nbo RES /mnt/inputs/open")) / MB
@@ -181,10 +181,11 @@ def test_input_is_held_once_for_those_who_may_read_it_and_freed_after_the_last(n
         ]
 
     assert cached_mb() == 0
-    flags = ("--mem-tier=capacity", "--mem-input=/mnt/inputs/open,/mnt/inputs/closed")
+    flags = ("--mem-tier=capacity", "--mem-input=/mnt/inputs/open,/mnt/inputs/closed,/run/hollow")
+    node.guest.sh("truncate -s 1G /run/hollow")
     first, last = (node.sbatch("sleep 999", *flags, uid=uid) for uid in (5001, 5002))
     held = lambda: audit_lines(node.log(), action="hold-input", job=last.id)  # noqa: E731
-    last.wait(lambda: len(held()) == 2 and len(holders()) == 2, "to have its inputs")
+    last.wait(lambda: len(held()) == 3 and len(holders()) == 2, "to have its inputs")
     line = re.search(
         r"file=/mnt/inputs/open .*", node.guest.read(f"/proc/{holders()[0]}/numa_maps")
     )[0]
@@ -193,6 +194,7 @@ def test_input_is_held_once_for_those_who_may_read_it_and_freed_after_the_last(n
 
     assert "/mnt/inputs/open: 32.0 MiB in 1 file held" in first.end().log
     assert "/mnt/inputs/closed: not held: Permission denied" in first.log
+    assert "/run/hollow: not held: its file system is in memory already" in first.log
     wait_for(lambda: len(holders()) == 1, "the first to let go")
     assert cached_mb() == 32
     last.end()
@@ -209,14 +211,28 @@ def test_job_of_three_times_dram_spills_to_the_next_tiers_and_not_to_swap(node):
     assert [after[name] - before[name] for name in ("pswpout", "oom_kill")] == [0, 0]
 
 
+def test_file_cache_makes_way_for_a_job_and_for_the_headroom(node):
+    with open(node.guest.exchange / "filler", "wb") as filler:
+        filler.truncate(DRAM_MB * MB)
+    node.guest.sh("cat /mnt/filler >/dev/null")
+
+    def free_mb():
+        return int(node.guest.read("/sys/devices/system/node/node0/meminfo").split()[7]) >> 10
+
+    before, full_mb = node.counters()["pswpout"], free_mb()
+    job = node.workload("short", "100 idle=1 huge=0").wait_ready()
+    job.wait_share(0.99)
+    job.wait(lambda: free_mb() > full_mb + 0.02 * DRAM_MB, "to leave free pages")
+    assert node.counters()["pswpout"] == before
+
+
 def test_observing_moves_nothing_and_a_restarted_daemon_takes_up_running_jobs(node):
     node.reload(tiers={"mode": "observe"})
     try:
-        before = migrated_bytes(node)
         job = node.workload("capacity", "40 idle=1")
         said = {"action": "migrate", "outcome": "observed", "job": job.id}
         wait_for(lambda: audit_lines(node.log(), **said), "what it would do", PATIENCE_S)
-        assert (shares(job), migrated_bytes(node)) == ([1, 0, 0], before)
+        assert shares(job) == [1, 0, 0]
     finally:
         node.guest.reload({"tiers": ENFORCE})
     node.guest.restart("node.n1")

@@ -21,7 +21,10 @@ from collections.abc import Iterator
 _MAX_FILES = 4000
 _MAX_NAMES = 100_000
 _MPOL_INTERLEAVE = 3
+# tmpfs, ramfs and hugetlbfs.
+_MEMORY_FILE_SYSTEMS = (0x01021994, 0x858458F6, 0x958458F6)
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "riscv64": 237, "ppc64le": 261}
+_libc = ctypes.CDLL(None)
 
 
 def _become(uid: int, gid: int, groups: list[int], host_root: str) -> None:
@@ -37,10 +40,10 @@ def _become(uid: int, gid: int, groups: list[int], host_root: str) -> None:
     os.setresuid(uid, uid, uid)
 
 
-def _allocate_on(libc: ctypes.CDLL, nodes: list[int]) -> None:
+def _allocate_on(nodes: list[int]) -> None:
     if nodes and (number := _SET_MEMPOLICY.get(os.uname().machine)):
         mask = sum(1 << node for node in nodes).to_bytes(128, "little")
-        libc.syscall(ctypes.c_long(number), _MPOL_INTERLEAVE, mask, ctypes.c_ulong(1025))
+        _libc.syscall(ctypes.c_long(number), _MPOL_INTERLEAVE, mask, ctypes.c_ulong(1025))
 
 
 def _names(path: bytes) -> Iterator[bytes]:
@@ -53,6 +56,12 @@ def _names(path: bytes) -> Iterator[bytes]:
         yield from (os.path.join(folder, name) for name in sorted(names))
 
 
+def _is_in_memory(fd: int) -> bool:
+    """Mapping a hole of such a file would take memory for good."""
+    facts = (ctypes.c_long * 32)()
+    return _libc.fstatfs(fd, facts) == 0 and facts[0] & 0xFFFFFFFF in _MEMORY_FILE_SYSTEMS
+
+
 def _hold(path: bytes, left_bytes: int, held: list[tuple[int, mmap.mmap]]) -> str:
     left_out = 0
     for count, name in enumerate(_names(path)):
@@ -62,6 +71,9 @@ def _hold(path: bytes, left_bytes: int, held: list[tuple[int, mmap.mmap]]) -> st
             if not stat.S_ISREG(os.stat(name).st_mode):
                 raise OSError(0, "not a file")
             fd = os.open(name, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            if _is_in_memory(fd):
+                os.close(fd)
+                raise OSError(0, "its file system is in memory already")
             size = os.fstat(fd).st_size
             if not 0 < size <= left_bytes or len(held) >= _MAX_FILES:
                 left_out += size > 0
@@ -90,9 +102,9 @@ def _main(path: str, host_root: str, most: str, nodes: str, uid: str, gid: str, 
         with contextlib.suppress(OSError):
             os.write(1, f"{said}\n".encode())
 
-    _allocate_on(ctypes.CDLL(None), [int(node) for node in nodes.split()])
+    _allocate_on([int(node) for node in nodes.split()])
     _become(int(uid), int(gid), list(map(int, more)), host_root)
-    # A slow file system must not keep it from ending.
+    # It can end between two files. Within one that hangs, it is killed.
     threading.Thread(target=hold, daemon=True).start()
     os.read(0, 1)
     for fd, mapping in list(held):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from moorage.units import format_count, format_size, printable
 # Each is a process.
 MAX_PER_JOB = 16
 _MAX_PER_USER = 64
+_GRACE_S = 30
 
 
 @dataclass
@@ -32,14 +34,15 @@ class _Held:
 class Holders:
     def __init__(self) -> None:
         self._held: dict[tuple[int, bytes], _Held] = {}
-        self._leaving: list[subprocess.Popen[bytes]] = []
+        self._leaving: list[tuple[float, _Held]] = []
 
     def start(self, job: int, wanted: Input, user_bytes: int, nodes: Sequence[int]) -> None:
         """One of a user's reads at a time, so that each knows how much of the bound is left."""
         theirs = [held for held in self._held.values() if held.wanted.uid == wanted.uid]
         if (job, wanted.path) in self._held or any(held.said is None for held in theirs):
             return
-        if os.geteuid() not in (0, wanted.uid) or len(theirs) >= _MAX_PER_USER:
+        leaving = sum(held.wanted.uid == wanted.uid for _, held in self._leaving)
+        if os.geteuid() not in (0, wanted.uid) or len(theirs) + leaving >= _MAX_PER_USER:
             return
         others = {held.wanted.path: held.size_bytes for held in theirs}
         left = max(0, user_bytes - sum(others.values()) + others.get(wanted.path, 0))
@@ -68,11 +71,14 @@ class Holders:
             if held.job not in jobs:
                 held.child.stdin.close()
                 held.child.stdout.close()
-                self._leaving.append(held.child)
+                self._leaving.append((time.monotonic() + _GRACE_S, held))
                 del self._held[key]
                 if held.size_bytes:
                     _record("free-input", "its job has ended", held, bytes=held.size_bytes)
-        self._leaving = [child for child in self._leaving if child.poll() is None]
+        self._leaving = [(at, held) for at, held in self._leaving if held.child.poll() is None]
+        for at, held in self._leaving:
+            if time.monotonic() > at:
+                held.child.kill()
 
     def holding(self) -> tuple[Holder, ...]:
         return tuple(

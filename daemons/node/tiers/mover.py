@@ -108,7 +108,7 @@ class Mover:
         for source in {chunk.move.source for chunk in run}:
             alike = [chunk for chunk in run if chunk.move.source == source]
             move = alike[0].move
-            is_up = (tiers.level_of(move.target) or 0) < (tiers.level_of(source) or 0)
+            is_up = (tiers.level_of(move.target) or 0) <= (tiers.level_of(source) or 0)
             counts: Counter[str] = Counter()
             for chunk in alike:
                 counts["promoted" if is_up else "demoted"] += chunk.moved_bytes
@@ -193,5 +193,6 @@ def _fits(chunk: _Chunk, room: dict[int, int]) -> bool:
 def _takes_shared(space: Space, move: Move) -> bool:
     """Only a job's own forks share its private memory. They may find hot what is cold here."""
     if isinstance(space.owner, Holder):
-        return True
+        # A class is no reason to slow another job that has mapped the file.
+        return move.reason not in ("capacity", "socket")
     return bool(space.is_private[move.block]) and move.reason not in ("cold", "headroom")

@@ -11,6 +11,7 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import msgspec
@@ -19,10 +20,11 @@ from moorage.daemons.node.tiers.census import Census
 from moorage.daemons.node.tiers.mover import Mover
 from moorage.daemons.node.tiers.orders import Findings, Orders
 from moorage.daemons.node.tiers.pages import BLOCK_BYTES
-from moorage.daemons.node.tiers.room import room_by_node
+from moorage.daemons.node.tiers.room import clear_cache, room_by_node
 from moorage.daemons.node.tiers.sampler import Sampler, Sighting
 from moorage.daemons.node.tiers.sources.damon import release
-from moorage.policies.placement import plan
+from moorage.policies.claims import Occupant
+from moorage.policies.placement import is_filling, plan
 
 _TICK_S = 0.25
 _CENSUS_S = 2
@@ -55,6 +57,7 @@ class Placer:
         self._cpu, self._bytes = _Allowance(), _Allowance()
         self._counted_at = self._told_at = self._due_at = self._looked_at = 0.0
         self._orders: Orders | None = None
+        self._owes_headroom = False
         # A look mostly waits, so pages move meanwhile.
         self._looker = ThreadPoolExecutor(1)
         self._look: Future[Sighting] | None = None
@@ -94,8 +97,15 @@ class Placer:
             self._census.take(orders)
             self._counted_at = time.monotonic()
         spaces, room = self._census.spaces, room_by_node()
-        occupants, budget = [space.occupant() for space in spaces], self._budget(orders)
-        moves = plan(occupants, orders.tiers, room, orders.headroom, budget)
+        occupants = [space.occupant() for space in spaces]
+        budget = self._budget(orders, occupants)
+        terms = (orders.tiers, room, orders.headroom, budget)
+        moves = plan(occupants, *terms, hot_may_go=self._owes_headroom)
+        # Hot pages make up only for what jobs with a class took, or others could drain them.
+        if is_filling(occupants):
+            self._owes_headroom = True
+        elif budget and not any(move.reason in ("headroom", "socket") for move in moves):
+            self._owes_headroom = False
         # A job whose pages are on the move shows less of its habits, and a backlog needs no news.
         has_backlog = sum(move.size_bytes for move in moves) > 0.9 * budget > 0
         if not self._look and time.monotonic() > self._looked_at + _BACKLOG_S * has_backlog:
@@ -106,6 +116,8 @@ class Placer:
             self._bytes.left -= tried_bytes
             # Moving has a bound of its own.
             began_s += time.thread_time() - moving_from_s
+            if orders.steps and not moves:
+                clear_cache(orders.tiers, orders.headroom, room, budget)
         else:
             self._census.intend(moves)
         has_learnt = False
@@ -114,14 +126,14 @@ class Placer:
         self._cpu.left -= self._spent_s() - began_s
         return tried_bytes > 0 or has_learnt
 
-    def _budget(self, orders: Orders) -> int:
-        """A plan must have enough for a swap of the largest block, on each socket."""
-        largest = max((space.block_bytes for space in self._census.spaces), default=BLOCK_BYTES)
-        least = 2 * len(orders.tiers.levels[0]) * largest
-        self._bytes.top_up(orders.bytes_per_s, max(orders.bytes_per_s, least))
-        if self._bytes.left < least:
+    def _budget(self, orders: Orders, occupants: Sequence[Occupant]) -> int:
+        """It can grow to a swap of the largest piece on each socket, and starts at a block's."""
+        swaps = 2 * len(orders.tiers.levels[0])
+        largest = max([BLOCK_BYTES, *(int(each.size_bytes.max(initial=0)) for each in occupants)])
+        self._bytes.top_up(orders.bytes_per_s, max(orders.bytes_per_s, swaps * largest))
+        if self._bytes.left < swaps * BLOCK_BYTES:
             return 0
-        return int(min(self._bytes.left, max(least, self._mover.bytes_per_s * _MOVING_S)))
+        return int(min(self._bytes.left, max(swaps * largest, self._mover.bytes_per_s * _MOVING_S)))
 
     def _start_look(self, orders: Orders, room: dict[int, int]) -> None:
         """Heat matters only where the fast tier is short, or something lies outside it."""

@@ -30,6 +30,7 @@ class Use(msgspec.Struct):
 
     # When it was largest: each tier's bytes.
     peak: tuple[int, ...] = ()
+    most_bytes: int = 0
     peak_swapped_bytes: int = 0
     migrations: Migrations = Migrations()
 

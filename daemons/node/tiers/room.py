@@ -1,9 +1,17 @@
 """How much each NUMA node can take without waking the kernel's reclaim, which might swap."""
 
+import contextlib
+import ctypes
+import mmap
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
+from moorage.daemons.node.tiers import pages
 from moorage.daemons.node.tiers.pages import PAGE_BYTES
+from moorage.policies.tiers import Tiers
 
 # Of a node. This much of its file cache is not counted on.
 _CACHE_KEPT = 0.1
@@ -15,9 +23,26 @@ _ZONE = re.compile(
 _FILES = ("nr_inactive_file", "nr_active_file", "nr_mapped", "nr_dirty", "nr_writeback")
 
 
-def room_by_node(zoneinfo: Path = Path("/proc/zoneinfo")) -> dict[int, int]:
-    """Below zero for a node that is short. Clean file cache that nobody maps counts as room."""
-    text = zoneinfo.read_text()
+def clear_cache(tiers: Tiers, headroom: float, room: Mapping[int, int], most_bytes: int) -> None:
+    """Turns headroom that is file cache into free pages. A new page would sooner go down a tier.
+
+    Pages of our own are moved in and let go. Unlike a bound allocation, that can start no OOM kill.
+    """
+    free = room_by_node(with_cache=False)
+    for node in tiers.levels[0]:
+        kept = min(int(headroom * tiers.memories[node].size_bytes), room[node])
+        size = min(kept, max(0, free[node]) + most_bytes) // PAGE_BYTES * PAGE_BYTES
+        if free[node] >= kept / 2 or size <= 0:
+            continue
+        flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+        with contextlib.suppress(OSError), mmap.mmap(-1, size, flags) as ours:
+            start = ctypes.addressof(ctypes.c_char.from_buffer(ours))
+            pages.move(0, np.arange(start, start + size, PAGE_BYTES), node, shared=False)
+
+
+def room_by_node(with_cache: bool = True) -> dict[int, int]:
+    """Below zero for a node that is short. The cache is what is clean, and mapped by nobody."""
+    text = Path("/proc/zoneinfo").read_text()
     room: dict[int, int] = {}
     sizes: dict[int, int] = {}
     for node, free, high, managed, protected in (map(int, each) for each in _ZONE.findall(text)):
@@ -26,9 +51,9 @@ def room_by_node(zoneinfo: Path = Path("/proc/zoneinfo")) -> dict[int, int]:
     for number, counts in re.findall(
         r"^Node (\d+).*\n +per-node stats\n((?: +nr_.*\n| +\w+ +\d+\n)+)", text, re.M
     ):
-        pages = dict(re.findall(r"(\w+) +(\d+)", counts))
-        inactive, active, *busy = (int(pages.get(name, 0)) for name in _FILES)
-        room[int(number)] += max(
+        stats = dict(re.findall(r"(\w+) +(\d+)", counts))
+        inactive, active, *busy = (int(stats.get(name, 0)) for name in _FILES)
+        room[int(number)] += with_cache * max(
             0, inactive + active - sum(busy) - int(_CACHE_KEPT * sizes[int(number)])
         )
-    return {node: pages * PAGE_BYTES for node, pages in room.items()}
+    return {node: count * PAGE_BYTES for node, count in room.items()}

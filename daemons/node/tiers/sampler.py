@@ -8,7 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from moorage.daemons.node.tiers.sources import SOURCES
-from moorage.daemons.node.tiers.sources.source import TRIALS, Probe, Reading, Source, UnusableError
+from moorage.daemons.node.tiers.sources.source import (
+    TRIALS,
+    Probe,
+    Reading,
+    Source,
+    UnusableError,
+    read_in_parts,
+)
 from moorage.daemons.node.tiers.space import Space
 from moorage.policies import heat
 from moorage.policies.heat import Look, Mask
@@ -28,6 +35,7 @@ _FAINT_ENOUGH = 2.2
 # A pause that lasts this long is believed.
 _LULL_S = 15
 _RETRY_S = 60
+_LOOKS_A_SWEEP, _LOOK_S = 32, 2
 # The least that flushes the whole TLB: see sources/tlb.py.
 _HUGE_DECOY = 35
 
@@ -89,7 +97,10 @@ class Sampler:
         for lane, _, _ in lanes:
             lane.window_s = min(max(lane.window_s, least_s), most_s)
         window_s = lanes[0][0].window_s
-        left, aims = source.capacity(window_s), []
+        # Planning costs by the size of all memory, so a look must cover a fair part of that.
+        capacity, due = source.capacity(window_s), sum(count for _, _, count in lanes)
+        parts = max(1, min(due // _LOOKS_A_SWEEP // capacity, int(_LOOK_S / TRIALS / window_s)))
+        left, aims = capacity * parts, []
         for lane, among, count in lanes:
             if lane.window_s == window_s and left >= min(count, _CALM_BLOCKS):
                 aims.append((lane, self._aim(lane, among, min(count, left))))
@@ -97,7 +108,8 @@ class Sampler:
 
         def look() -> Sighting:
             try:
-                return Sighting(aims, source.read([probe for _, probe in aims], window_s), fits)
+                probes = [probe for _, probe in aims]
+                return Sighting(aims, read_in_parts(source, probes, window_s, parts), fits)
             except UnusableError as error:
                 return Sighting([], [], fits, str(error))
 
@@ -125,13 +137,15 @@ class Sampler:
     def _aim(self, lane: _Lane, among: Mask, count: int) -> Probe:
         space = lane.space
         lane.looks += 1
-        first, last = _decoy(space, among, lane.is_huge, at_end=lane.looks % 2 == 0)
-        others = among.copy()
-        others[first : last + 1] = False
+        others, decoy = among.copy(), None
+        # Reading a file's page could wait for a file system.
+        if (private := among & space.is_private).any():
+            first, last = _decoy(space, private, lane.is_huge, at_end=lane.looks % 2 == 0)
+            others[first : last + 1] = False
+            decoy = (int(space.starts[first]), int(space.ends[last]))
         if 2 * others.sum() < among.sum():
             others = among
         blocks = heat.choose(space.heat, others, count, self._draws)
-        decoy = (int(space.starts[first]), int(space.ends[last]))
         return Probe(space.pid, space.starts[blocks], space.ends[blocks], lane.is_huge, decoy)
 
     def _due(self, spaces: Sequence[Space]) -> list[tuple[_Lane, Mask, int]]:
@@ -154,21 +168,26 @@ class Sampler:
 
     def _open(self, wanted: str, mark: int) -> Source | None:
         now = time.monotonic()
-        if wanted != self._wanted or (self._failed and now > self._retry_at):
-            # A better source may have come free.
+        if wanted != self._wanted:
             self.close()
+        # A better source may have come free.
+        if wanted != self._wanted or now > self._retry_at:
             self._wanted, self._failed, self._retry_at = wanted, {}, now + _RETRY_S
-        if self._source:
-            return self._source
         before = self.source_name
-        self.source_name = "none"
         for name, make in SOURCES.items():
+            if self._source and name == self.source_name:
+                break
             if wanted in ("auto", name) and name not in self._failed:
                 try:
-                    self._source, self.source_name = make(mark), name
-                    break
+                    source = make(mark)
                 except UnusableError as error:
                     self._failed[name] = str(error)
+                    continue
+                self.close()
+                self._source, self.source_name = source, name
+                break
+        else:
+            self.source_name = "none"
         why = "; ".join(self._failed.values())
         self.fault = f"no source of heat: {why}" if why and not self._source else ""
         if self.source_name != before:

@@ -78,7 +78,12 @@ class Service:
             self._standing(step.job).uses.setdefault(step.kind, Use())
         for job in {step.job for step in self._steps}:
             for wanted in self._standing(job).inputs if self._enforces else ():
-                self._holders.start(job, wanted, site.tiers.inputs, self._nodes_for(wanted.kind))
+                nodes = self._nodes_for(wanted.kind)
+                try:
+                    self._holders.start(job, wanted, site.tiers.inputs, nodes)
+                except OSError as error:
+                    facts = {"job": str(job), "error": error.strerror}
+                    audit.record("hold-input", "it is due", outcome="failed", fold=True, **facts)
             self._keep(job)
         terms = site.tiers
         self.placer.order(
@@ -189,7 +194,8 @@ class Service:
             use = self._standing(report.raw_id).uses.setdefault(report.kind, Use())
             use.migrations += report.migrations
             # Its latest placement counts, unless it has shrunk.
-            if sum(report.tier_bytes) >= 0.98 * sum(use.peak):
+            use.most_bytes = max(use.most_bytes, sum(report.tier_bytes))
+            if sum(report.tier_bytes) >= 0.98 * use.most_bytes:
                 use.peak = report.tier_bytes
             use.peak_swapped_bytes = max(use.peak_swapped_bytes, report.swapped_bytes)
             reports.append(msgspec.structs.replace(report, migrations=use.migrations))

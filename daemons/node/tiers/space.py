@@ -1,11 +1,13 @@
 """One process's memory as blocks: where each lies, how hot it is, and whether it may move now."""
 
+import math
 import re
 import time
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from moorage.daemons.node import processes
 from moorage.daemons.node.tiers import pages
@@ -25,7 +27,7 @@ _MOST_LOCATED = 16384
 _RELOCATE_S = 60
 # Of its size a second, and the least time over which that is judged.
 _GROWING, _GROWTH_S = 0.02, 0.4
-# A `short` job is not measured until it has lasted this long.
+# A `short` step is not measured until it has lasted this long.
 _SHORT_S = 300
 # Each move of a block doubles the wait before its next, until it has rested.
 _COOL_DOWN_S, _RESTED_S, _MOST_STRIKES = 1, 300, 9
@@ -37,10 +39,10 @@ class Space:
         self.pid, self.owner = pid, owner
         self.started = processes.started(pid)
         self._mappings = Mappings(pid, isinstance(owner, Holder))
-        self._layout: tuple[int, list[Mapping]] = (0, [])
-        self._born_at = self._refreshed_at = time.monotonic()
+        self._layout: tuple[list[int], list[Mapping]] = ([], [])
+        self._refreshed_at, self._measured_from = time.monotonic(), _measured_from(owner)
         self._rss_bytes = self._located_rss_bytes = self._cursor = 0
-        self._weighed = (self._born_at, 0)
+        self._weighed = (self._refreshed_at, 0)
         self._heat_bounds: tuple[Heat, Bounds] | None = None
         self.growing, self.swapped_bytes = True, 0
         self.starts = self.ends = np.empty(0, np.int64)
@@ -51,13 +53,7 @@ class Space:
 
     @property
     def is_measured(self) -> bool:
-        kind, age_s = self.owner.kind, time.monotonic() - self._born_at
-        is_due = kind == "latency" or (kind == "short" and age_s > _SHORT_S)
-        return is_due and isinstance(self.owner, Step)
-
-    @property
-    def block_bytes(self) -> int:
-        return self._layout[0]
+        return time.time() > self._measured_from
 
     @property
     def present(self) -> Mask:
@@ -144,17 +140,20 @@ class Space:
         return np.concatenate(blocks), np.concatenate(nodes), np.concatenate(sizes)
 
     def _lay_out(self, mappings: list[Mapping]) -> None:
-        most = max(_LEAST_BLOCKS, _SPARSEST * self._rss_bytes // BLOCK_BYTES)
-        size = BLOCK_BYTES
-        while sum(each.end - each.start for each in mappings) > most * size:
-            size *= 2
-        if (size, mappings) == self._layout:
+        sizes = _block_sizes(
+            mappings, max(_LEAST_BLOCKS, _SPARSEST * self._rss_bytes // BLOCK_BYTES)
+        )
+        if (sizes, mappings) == self._layout:
             return
-        self._layout = (size, mappings)
-        grids = [np.arange(each.start // size * size, each.end, size) for each in mappings]
+        self._layout = (sizes, mappings)
+        grids = [
+            np.arange(m.start // s * s, m.end, s) for m, s in zip(mappings, sizes, strict=True)
+        ]
         grid, counts = np.concatenate([np.empty(0, np.int64), *grids]), list(map(len, grids))
         starts = np.maximum(grid, np.repeat([each.start for each in mappings], counts))
-        ends = np.minimum(grid + size, np.repeat([each.end for each in mappings], counts))
+        ends = np.minimum(
+            grid + np.repeat(sizes, counts), np.repeat([each.end for each in mappings], counts)
+        )
         _, old, new = np.intersect1d(self.starts, starts, assume_unique=True, return_indices=True)
         same = self.ends[old] == ends[new]
         old, new = old[same], new[same]
@@ -196,3 +195,21 @@ class Space:
         text = Path("/proc/meminfo").read_text()
         sizes = dict(re.findall(r"^(AnonPages|AnonHugePages): +(\d+)", text, re.MULTILINE))
         return 2 * int(sizes.get("AnonHugePages", 0)) > int(sizes["AnonPages"])
+
+
+def _block_sizes(mappings: list[Mapping], most: int) -> list[int]:
+    """Those with the most blocks get larger ones, until all together have few enough."""
+    spans = np.array([each.end - each.start for each in mappings], np.int64)
+    sizes = np.full_like(spans, BLOCK_BYTES)
+    while (counts := spans // sizes).sum() > most and counts.max() > 1:
+        sizes[counts > counts.max() // 2] *= 2
+    return list(map(int, sizes))
+
+
+def _measured_from(owner: Step | Holder) -> float:
+    if isinstance(owner, Holder) or owner.kind not in ("latency", "short"):
+        return math.inf
+    try:
+        return psutil.Process(owner.stepd).create_time() + _SHORT_S if owner.kind == "short" else 0
+    except psutil.Error:
+        return math.inf

@@ -1,9 +1,12 @@
 """What every source of heat does."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
+
+import numpy as np
 
 from moorage.daemons.node.tiers.pages import BLOCK_BYTES, PAGE_BYTES, Addresses
 from moorage.policies.heat import Floats
@@ -27,7 +30,7 @@ class Probe:
     ends: Addresses
     is_huge: bool
     # A range of whole blocks by which to flush the TLB. That spoils the trials within it.
-    decoy: tuple[int, int]
+    decoy: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,24 @@ def capacity_at(window_s: float, block_s: float) -> int:
     count = min(max(window_s / 2 / block_s, _LEAST_BLOCKS), _MOST_BLOCKS)
     # One look is then set up like the last.
     return 1 << round(math.log2(count))
+
+
+def read_in_parts(
+    source: Source, probes: Sequence[Probe], window_s: float, parts: int
+) -> list[Reading | None]:
+    """Of more blocks than the source can try at once."""
+    edges = np.cumsum([0, *(len(probe.starts) for probe in probes)]).tolist()
+    hits, scale = np.zeros((2, edges[-1]), np.float32)
+    size = -(-edges[-1] // parts)
+    for first in range(0, edges[-1], size):
+        spans, pieces = [], []
+        for probe, start, end in zip(probes, edges, edges[1:], strict=False):
+            if (low := max(start, first)) < (high := min(end, first + size)):
+                own = slice(low - start, high - start)
+                pieces.append(replace(probe, starts=probe.starts[own], ends=probe.ends[own]))
+                spans.append(slice(low, high))
+        for span, reading in zip(spans, source.read(pieces, window_s), strict=True):
+            if reading:
+                hits[span], scale[span] = reading.hits, reading.scale
+    wholes = (slice(start, end) for start, end in itertools.pairwise(edges))
+    return [Reading(hits[each], scale[each]) if scale[each].all() else None for each in wholes]

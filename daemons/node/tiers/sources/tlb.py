@@ -22,23 +22,23 @@ _Vector = ctypes.c_ulong * 2
 class Flush:
     def __init__(self, probes: Sequence[Probe]) -> None:
         self._byte = ctypes.create_string_buffer(2)
-        self._targets: list[tuple[int, Probe]] = []
-        for probe in {probe.pid: probe for probe in probes}.values():
+        self._targets: list[tuple[int, Probe, tuple[int, int]]] = []
+        decoys = {probe.pid: (probe, probe.decoy) for probe in probes if probe.decoy}
+        for pid, (probe, decoy) in decoys.items():
             with contextlib.suppress(OSError):
-                self._targets.append((os.pidfd_open(probe.pid), probe))
+                self._targets.append((os.pidfd_open(pid), probe, decoy))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for fd, _probe in self._targets:
+        for fd, _probe, _decoy in self._targets:
             os.close(fd)
 
     def __call__(self) -> None:
         """Best effort: it does nothing before Linux 5.10, or for locked or shared pages."""
         one, none = ctypes.c_ulong(1), ctypes.c_ulong(0)
-        for fd, probe in self._targets:
-            start, end = probe.decoy
+        for fd, probe, (start, end) in self._targets:
             if probe.is_huge:
                 # Reading a huge page sets its accessed bit. The bytes are not looked at.
                 ends = (ctypes.c_ulong * 4)(start, 1, end - 1, 1)

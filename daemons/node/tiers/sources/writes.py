@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moorage.daemons.node.tiers.pages import PAGE_BYTES
+from moorage.daemons.node.tiers.pages import BLOCK_BYTES, PAGE_BYTES
 from moorage.daemons.node.tiers.sources.pagemap import PRESENT, SOFT_DIRTY, entries_of, own_entry
 from moorage.daemons.node.tiers.sources.source import (
     PAGES_A_BLOCK,
@@ -28,15 +28,15 @@ _MAPPING = re.compile(
 _BLOCKS = 4096
 # Clearing holds up the process's page faults. This bounds its share of the time.
 _REST = 200
-# What the next write to a page costs the job.
-_FAULT_S = 1e-6
+# What the next write to a page costs the job, and the most of a core that those may take.
+_FAULT_S, _FAULT_SHARE = 1e-6, 0.05
 
 
 class Writes:
     windows_s = (0.25, 2.0)
+    spent_s = 0.0
 
     def __init__(self) -> None:
-        self.spent_s = 0.0
         self._resting_until: dict[int, float] = {}
         with mmap.mmap(-1, PAGE_BYTES) as page:
             if not own_entry(page) & SOFT_DIRTY:
@@ -73,7 +73,8 @@ class Writes:
             table = _MAPPING.findall(Path(f"/proc/{probe.pid}/smaps").read_bytes())
         except OSError:
             table = []
-        if not table:
+        # It has ended, or become another program.
+        if not table or int(table[0][0], 16) > probe.starts[0]:
             return None
         starts = np.array([int(start, 16) for start, _, _ in table], np.uint64)
         rss_kb, used_kb = np.array([(int(rss), int(used)) for _, rss, used in table]).T
@@ -82,6 +83,9 @@ class Writes:
         even = np.bincount(mapping, written)[mapping] / np.bincount(mapping)[mapping]
         # What was used and not written is spread over the whole mapping.
         only_read = np.maximum(0, (used_kb / np.maximum(rss_kb, 1))[mapping] - even)
-        self.spent_s += written.mean() * rss_kb.sum() * 1024 / PAGE_BYTES * _FAULT_S
+        faults = (
+            written.mean() * rss_kb.sum() * 1024 / (BLOCK_BYTES if probe.is_huge else PAGE_BYTES)
+        )
+        self._resting_until[probe.pid] += faults * _FAULT_S / _FAULT_SHARE
         hits = (TRIALS * (written + (1 - written) * only_read)).astype(np.float32)
         return Reading(hits, np.full_like(hits, PAGES_A_BLOCK / window_s))
