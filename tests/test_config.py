@@ -1,4 +1,5 @@
 import contextlib
+import typing
 
 import msgspec
 import pytest
@@ -128,6 +129,6 @@ def test_any_text_is_read_or_refused_in_words(tmp_path_factory, text):
 def test_manual_lists_every_key():
     manual = (ROOT / "docs" / "configuration.md").read_text()
     for section in msgspec.structs.fields(config.Config):
-        kind = config.Urgent if section.name == "urgent" else section.type
+        kind, *_ = typing.get_args(section.type) or [section.type]
         for key in kind.__struct_fields__:
             assert f"`{section.name}.{key}`" in manual

@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import subprocess
+import typing
 
 import msgspec
 import pytest
@@ -48,7 +49,7 @@ def test_configuration_page_has_every_key(share):
     assert 'preemption.lease Default: "45s" How long' in page
     assert "](" not in page and "`" not in page
     for section in msgspec.structs.fields(config.Config):
-        kind = config.Urgent if section.name == "urgent" else section.type
+        kind, *_ = typing.get_args(section.type) or [section.type]
         assert all(f"{section.name}.{key}" in page for key in kind.__struct_fields__)
 
 

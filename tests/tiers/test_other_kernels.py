@@ -35,6 +35,8 @@ def test_site_corrects_a_kernel_that_sees_one_tier_and_pages_keep_to_their_socke
     cxl = [Memory(512, 250, 40, socket) for socket in (0, 1)]
     with Guest(tmp_path, dram + cxl, kernel="6.1", hmat=False) as guest:
         assert guest.sh("cat /sys/devices/virtual/memory_tiering/*/nodelist") == "0-3"
+        # A job with a class is passed over by this, which would otherwise do the placer's work.
+        guest.write("/proc/sys/kernel/numa_balancing", "0")
         site = {"tier_layout": [{"nodes": ["0-1", "2-3"]}]}
         command = "taskset -c 1 workload 256 hot=0.2 huge=1 start=3"
         levels, job = place(guest, command, site)
