@@ -7,7 +7,7 @@ import pytest
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("moorage, moorage.cli.main, moorage.daemons.node.daemon", {"torch", "mpi4py", "numpy"}),
+        ("moorage.cli.daemon, moorage.daemons.node.daemon", {"torch", "mpi4py", "numpy"}),
         ("moorage.daemons.planner.daemon", {"torch", "mpi4py"}),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 
 from moorage import config
 from moorage.cli import manual
-from moorage.cli.main import app
+from moorage.cli.main import application
 from moorage.cli.manual.outline import outline
 from tests.support import ROOT, moorage, require, wait_for
 
@@ -38,7 +38,7 @@ def test_command_page_has_every_command_and_option(share):
     assert "moorage ckpt export [OPTIONS] DIR FILE" in page
     assert "--nodes N How many nodes. [default: 4]" in page
     assert "--role controller|node|login" in page
-    for command in outline(app).walk():
+    for command in outline(application()).walk():
         assert command.name in page
         assert all(flag in page for option in command.options for flag in option.flags)
 

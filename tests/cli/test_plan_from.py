@@ -192,5 +192,5 @@ def test_other_spellings_read_as_the_clean_file(read, content):
 
 
 def test_the_command_line_starts_without_numpy():
-    code = "import sys, moorage.cli.main; sys.exit('numpy' in sys.modules)"
+    code = "import sys, moorage.cli.main as m; m.application(); sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

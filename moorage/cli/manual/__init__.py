@@ -51,6 +51,6 @@ def completion(
 
 def _root() -> Command:
     # Here, since main imports this module.
-    from moorage.cli.main import app
+    from moorage.cli.main import application
 
-    return outline(app)
+    return outline(application())
