@@ -27,6 +27,8 @@ GARBLED = [
     b" " * 100_000,
 ]
 
+pytestmark = pytest.mark.one_release
+
 
 def assert_still_hands_over(cluster, victim, pids):
     assert {name: cluster.sandbox.pid(name) for name in pids} == pids

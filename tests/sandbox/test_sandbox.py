@@ -97,6 +97,7 @@ def test_ordinary_user_can_run_a_sandbox(box, public_python):
     exercise(box, run)
 
 
+@pytest.mark.one_release
 def test_host_whose_name_is_not_127_0_0_1(box):
     require(os.geteuid() == 0 and shutil.which("unshare"), "root, for a private host name")
     rename = (
@@ -111,6 +112,7 @@ def test_host_whose_name_is_not_127_0_0_1(box):
     exercise(box, run)
 
 
+@pytest.mark.one_release
 def test_folder_too_long_for_a_socket_and_with_spaces(box):
     folder = box / ("a long name " * 10)
     exercise(folder, lambda *args: moorage(*args, cwd=box.parent))
@@ -118,6 +120,7 @@ def test_folder_too_long_for_a_socket_and_with_spaces(box):
     assert not os.path.lexists(Sandbox(folder).layout.root)
 
 
+@pytest.mark.one_release
 def test_sandbox_can_be_brought_up_again_and_keeps_the_users_files(box):
     box.mkdir()
     (box / "notes.txt").write_text("mine")
@@ -135,6 +138,7 @@ def test_sandbox_can_be_brought_up_again_and_keeps_the_users_files(box):
     assert (box / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.one_release
 def test_deleting_the_folder_ends_the_sandbox(box):
     Sandbox.up(box, 1)
     processes = processes_of(box)
@@ -143,6 +147,7 @@ def test_deleting_the_folder_ends_the_sandbox(box):
     wait_for(lambda: not still_running(processes), "its processes to end")
 
 
+@pytest.mark.one_release
 def test_bad_input_is_refused_and_nothing_is_lost(box):
     (box / "etc").mkdir(parents=True)
     (box / "site.toml").write_text('[victims]\nmin_run_time = "5x"\n')

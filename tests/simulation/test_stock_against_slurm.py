@@ -83,8 +83,10 @@ def play(cluster, rng):
         # Slurm knows starts to the second.
         wait_for(lambda latest=latest: time.time() > latest + 1, "the next second")
     urgent = [submit(cluster, c, rng.randint(c.idle + 1, c.nodes - 1), "urgent") for c in cases]
-    jobs = settle(cluster, urgent, "RUNNING")
+    settle(cluster, urgent, "RUNNING")
     everyone = [job for case in cases for job in case.ids]
+    # A victim that is still leaving shows only some of its nodes.
+    jobs = settle(cluster, everyone, "RUNNING", "CANCELLED", "PREEMPTED")
     cluster.out("scancel", *(job for job in everyone if jobs[job][0] == "RUNNING"))
     settle(cluster, everyone, "CANCELLED", "PREEMPTED")
     return cases, jobs

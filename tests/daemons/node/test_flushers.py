@@ -6,6 +6,7 @@ import resource
 import signal
 
 import psutil
+import pytest
 
 import moorage
 from tests.support import wait_for
@@ -79,6 +80,7 @@ def test_rank_killed_before_its_capture_leaves_the_last_whole_checkpoint(cluster
     assert resubmit(cluster, job) == [("1", "1")] * 2
 
 
+@pytest.mark.one_release
 def test_flusher_killed_during_the_flush_leaves_the_last_whole_checkpoint(cluster):
     """C2: one node's shard is written, and the other's never is."""
     job = start(cluster, 'os.write(1, b"saving\\n"); ckpt.save(2, state).wait("durable")')
@@ -92,6 +94,7 @@ def test_flusher_killed_during_the_flush_leaves_the_last_whole_checkpoint(cluste
     assert resubmit(cluster, job) == [("1", "1")] * 2
 
 
+@pytest.mark.one_release
 def test_with_keep_1_a_full_disk_leaves_the_old_checkpoint_and_the_job_is_told(cluster):
     """C3. The kernel refuses one flusher's writes, as a quota would."""
     job = start(cluster, 'ckpt.save(2, state).wait("durable")')
@@ -103,6 +106,7 @@ def test_with_keep_1_a_full_disk_leaves_the_old_checkpoint_and_the_job_is_told(c
     assert resubmit(cluster, job) == [("1", "1")] * 2
 
 
+@pytest.mark.one_release
 def test_victim_whose_save_fails_is_requeued_and_resumes_from_the_one_before(cluster):
     victim = cluster.counter("-N2", script="python count.py --keep=1 --floats=100000")
     saved = victim.save()
@@ -113,6 +117,7 @@ def test_victim_whose_save_fails_is_requeued_and_resumes_from_the_one_before(clu
     assert victim.wait_log("starts at", 2).finish().starts() == [0, saved]
 
 
+@pytest.mark.one_release
 def test_job_saves_on_and_can_be_asked_again_after_its_node_daemon_restarts(cluster):
     victim = cluster.counter("-N2")
     os.kill(cluster.sandbox.pid("node.n1"), signal.SIGKILL)

@@ -80,6 +80,7 @@ def test_element_of_an_array_is_held_alone(start, disk):
     assert sibling.restarts == 0
 
 
+@pytest.mark.one_release
 def test_deadline_too_short_for_a_durable_save_loses_no_work(start, disk):
     cluster = start()
     victim = cluster.counter()
@@ -98,6 +99,7 @@ def test_deadline_too_short_for_a_durable_save_loses_no_work(start, disk):
     assert_lost_nothing(victim)
 
 
+@pytest.mark.one_release
 def test_rate_bounds_the_flush_of_an_evicted_job_alone_and_ends_with_the_planner(start, disk):
     """At this rate the flush would take a day. The hold runs out by itself too."""
     cluster = start(flush_behind={"rate": "1K"}, preemption=SHORT_LEASE)
@@ -131,6 +133,7 @@ def test_victim_that_its_owner_starts_early_gets_its_flush_at_full_speed(start, 
 
 
 @pytest.mark.parametrize("fault", ["flusher dies", "write fails"])
+@pytest.mark.one_release
 def test_failed_flush_is_told_and_the_victim_resumes_from_the_one_before(start, disk, fault):
     cluster = start()
     victim = cluster.counter()
@@ -166,6 +169,7 @@ def test_dead_node_does_not_strand_the_victim(start, disk):
 @pytest.mark.parametrize(
     ("daemon", "story"), [("planner", "it lost no work"), ("node.n1", "it is not known whether")]
 )
+@pytest.mark.one_release
 def test_daemon_restarted_during_the_flush_still_holds_the_victim(start, disk, daemon, story):
     cluster = start(preemption=SHORT_LEASE)
     victim = cluster.counter()
@@ -178,6 +182,7 @@ def test_daemon_restarted_during_the_flush_still_holds_the_victim(start, disk, d
     assert story in victim.why
 
 
+@pytest.mark.one_release
 def test_urgent_job_gets_a_flusher_and_a_victim_without_room_waits_until_durable(start, disk):
     """The node has memory for the pool of one job, and sets aside as much for one victim."""
     sizes = {"pool": "64M", "pool_per_node": "64M"}
@@ -192,6 +197,7 @@ def test_urgent_job_gets_a_flusher_and_a_victim_without_room_waits_until_durable
     assert_waits_until_durable(cluster, disk, second)
 
 
+@pytest.mark.one_release
 def test_job_whose_flusher_is_inside_it_waits_until_durable(start, disk):
     cluster = start(node={"pool_per_user": "1M"})
     victim = cluster.counter()
@@ -200,6 +206,7 @@ def test_job_whose_flusher_is_inside_it_waits_until_durable(start, disk):
     assert_waits_until_durable(cluster, disk, victim)
 
 
+@pytest.mark.one_release
 def test_observe_mode_says_what_it_would_gain_and_waits_until_durable(start, disk):
     cluster = start(flush_behind={"mode": "observe"})
     victim = cluster.counter()

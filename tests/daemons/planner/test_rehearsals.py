@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.cluster import Job
 
 
@@ -54,6 +56,7 @@ def test_one_element_of_an_array_rehearses_alone(start_cluster):
     assert status == 1 and "it is pending" in said
 
 
+@pytest.mark.one_release
 def test_what_cannot_rehearse_is_told_why_and_left_alone(start_cluster):
     cluster = start_cluster(3)
     ended = cluster.sbatch("true").wait("COMPLETED")
@@ -78,6 +81,7 @@ def test_what_cannot_rehearse_is_told_why_and_left_alone(start_cluster):
     assert (signalled.state, (commanded.folder / "asked").exists()) == ("RUNNING", False)
 
 
+@pytest.mark.one_release
 def test_job_that_does_not_answer_in_time_is_not_trusted_less(cluster):
     job = cluster.counter()
     job.touch("deaf")
@@ -90,6 +94,7 @@ def test_job_that_does_not_answer_in_time_is_not_trusted_less(cluster):
     assert not job.checkpoints()
 
 
+@pytest.mark.one_release
 def test_job_that_dies_during_a_rehearsal_fails_as_it_would_have(cluster):
     job = cluster.counter()
     job.touch("hang")
@@ -101,6 +106,7 @@ def test_job_that_dies_during_a_rehearsal_fails_as_it_would_have(cluster):
     assert (command.returncode, job.wait("FAILED").restarts) == (1, 0)
 
 
+@pytest.mark.one_release
 def test_real_hand_over_takes_the_place_of_a_rehearsal(cluster):
     victim = cluster.counter("-N2")
     victim.touch("hang")
@@ -116,6 +122,7 @@ def test_real_hand_over_takes_the_place_of_a_rehearsal(cluster):
     assert victim.wait_log("starts at", 2).finish().repeated_steps() == []
 
 
+@pytest.mark.one_release
 def test_planner_that_dies_ends_the_rehearsal_and_not_the_job(cluster):
     job = cluster.counter()
     job.touch("hang")
@@ -129,6 +136,7 @@ def test_planner_that_dies_ends_the_rehearsal_and_not_the_job(cluster):
     assert_undisturbed(job)
 
 
+@pytest.mark.one_release
 def test_only_its_owner_or_an_administrator_may_rehearse_a_job(start_cluster, public_python):
     cluster = start_cluster(1, python=public_python)
     job = cluster.counter(user="daemon")
