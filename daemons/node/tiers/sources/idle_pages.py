@@ -71,7 +71,8 @@ class IdlePages:
             os.pwrite(self._bitmap, mark, offset)
         pass_s = time.monotonic() - began
         flush()
-        time.sleep(max(0, began + window_s - time.monotonic()))
+        # The job may be waiting for this very CPU.
+        time.sleep(max(window_s / 2, began + window_s - time.monotonic()))
         took_s = time.monotonic() - began
         words = b"".join([os.pread(self._bitmap, 8, at).ljust(8, b"\xff") for at in offsets])
         return np.frombuffer(words, np.uint64) & bits == 0, pass_s, took_s
