@@ -107,9 +107,10 @@ def test_wheel_is_one_package_with_the_plugins_sources_and_nothing_stray(dist):
 
 
 def test_help_loads_nothing_heavy(tmp_path):
-    argv = [sys.executable, "-X", "importtime", "-m", "moorage", "--help"]
-    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, check=True)
-    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    code = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import moorage.__main__"
+    )
+    loaded = set(run(sys.executable, "-c", code, "--help", cwd=tmp_path).split())
     assert "moorage.cli.demo" in loaded
     assert not loaded & {"torch", "numpy", "mpi4py", "moorage.demo", "moorage.sandbox"}
 

@@ -128,7 +128,8 @@ def test_hot_huge_pages_are_told_from_warm_ones_followed_and_counted(node):
     assert f'job_memory_bytes{{class="latency",slurm_job="{job.id}",tier="2"}} 0.0' in page
     assert audit_lines(node.log(), action="migrate", job=job.id, why="hot", heat="damon")
 
-    summary = job.end().log.splitlines()[-1]
+    node.guest.sh(f"kill {job.pid}")
+    summary = job.wait_end().log.splitlines()[-1]
     assert re.search(r"--mem-tier=latency on n1: .* in tier 0 .*MiB promoted, .*MiB dem", summary)
     wait_for(lambda: node.guest.sh(f"cat {KDAMONDS}/nr_kdamonds") == "0", "DAMON to be given back")
 
