@@ -5,25 +5,9 @@ import pytest
 from moorage import config, numa
 from moorage.toml.faults import FaultsError
 from tests.doctor.reports import write
+from tests.sysfs import NODES, kernel_tiers, node
 
-NODES = "sys/devices/system/node"
 DRAM, CXL, PMEM, HBM = (90, 200_000), (250, 30_000), (400, 8_000), (130, 800_000)
-
-
-def node(number, figures=(0, 0), cpus="", distances="", gb=64, access=0):
-    folder = f"{NODES}/node{number}"
-    return {
-        f"{folder}/meminfo": f"Node {number} MemTotal: {gb << 20} kB\n",
-        f"{folder}/cpulist": f"{cpus}\n",
-        f"{folder}/distance": f"{distances}\n",
-        f"{folder}/access{access}/initiators/read_latency": f"{figures[0]}\n",
-        f"{folder}/access{access}/initiators/read_bandwidth": f"{figures[1]}\n",
-    }
-
-
-def kernel_tiers(*lists):
-    folder = "sys/devices/virtual/memory_tiering"
-    return {f"{folder}/memory_tier{4 + 9 * at}/nodelist": each for at, each in enumerate(lists)}
 
 
 def tiers(root, files, *layouts, host="n1"):

@@ -13,40 +13,27 @@ import pytest
 from moorage.doctor import elf, examination, patience
 from tests.doctor.reports import alarms, assert_says, lines, made_up, write
 from tests.support import moorage
+from tests.sysfs import kernel_tiers, node
 
-NODES, TIERS = "sys/devices/system/node", "sys/devices/virtual/memory_tiering"
-
-
-def numa(number, cpus="", latency_ns=0, bandwidth_mb=0):
-    folder = f"{NODES}/node{number}"
-    return {
-        f"{folder}/meminfo": f"Node {number} MemTotal: {64 << 20} kB\n",
-        f"{folder}/cpulist": f"{cpus}\n",
-        f"{folder}/access0/initiators/read_latency": f"{latency_ns}\n",
-        f"{folder}/access0/initiators/read_bandwidth": f"{bandwidth_mb}\n",
-    }
-
-
-def tiers(*lists):
-    return {f"{TIERS}/memory_tier{4 + 9 * at}/nodelist": each for at, each in enumerate(lists)}
-
-
-CXL = numa(1, "", 250, 30_000)
+CXL = node(1, (250, 30_000))
 GPU = {"proc/driver/nvidia/gpus/0009:01:00.0/numa_status": "Node: 1\nStatus: online\n"}
 
 
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
-        (CXL | tiers("0", "1"), "ok: NUMA node 1: 64.0 GiB of slower memory (250 ns, 30 GB/s)"),
-        (CXL | tiers("0-1"), "note...slower memory...in DRAM's tier...newer kernel"),
-        (numa(1, "", 130, 800_000) | tiers("0-1"), "ok...high-bandwidth memory"),
-        (CXL | GPU | tiers("0", "1"), "note...a GPU's...below DRAM...demotion_enabled"),
-        (numa(1), "note...unknown speed...not taken for a slow tier...HMAT"),
+        (
+            CXL | kernel_tiers("0", "1"),
+            "ok: NUMA node 1: 64.0 GiB of slower memory (250 ns, 30 GB/s)",
+        ),
+        (CXL | kernel_tiers("0-1"), "note...slower memory...in DRAM's tier...newer kernel"),
+        (node(1, (130, 800_000)) | kernel_tiers("0-1"), "ok...high-bandwidth memory"),
+        (CXL | GPU | kernel_tiers("0", "1"), "note...a GPU's...below DRAM...demotion_enabled"),
+        (node(1), "note...unknown speed...not taken for a slow tier...HMAT"),
     ],
 )
 def test_a_numa_node_without_cpus_is_judged_by_its_figures(tmp_path, files, expected):
-    write(tmp_path, numa(0, "0-31", 90, 200_000) | files)
+    write(tmp_path, node(0, (90, 200_000), "0-31") | files)
     found = lines(made_up(tmp_path, {"tiers": {"mode": "off"}}), "tiers")
     assert_says(found, "ok: NUMA node 0: 64.0 GiB of DRAM", expected)
 
@@ -64,12 +51,12 @@ DAMON, TWO = (
         (CXL, {}, [TWO, "note...writes alone...CONFIG_DAMON_SYSFS"]),
         (CXL | {"sys/kernel/mm/page_idle/bitmap": ""}, {}, [TWO, "note...CAP_SYS_ADMIN"]),
         (CXL | DAMON | {"proc/sys/vm/zone_reclaim_mode": "1"}, {}, [TWO, "warning...zone_reclaim"]),
-        (numa(1) | DAMON, {"tier_layout": [{"nodes": ["0", "1-2"]}]}, ["warning...node 2", TWO]),
-        (numa(1), {"tier_steering": {"capacity": "cxl"}}, ["warning...by cxl...has one tier"]),
+        (node(1) | DAMON, {"tier_layout": [{"nodes": ["0", "1-2"]}]}, ["warning...node 2", TWO]),
+        (node(1), {"tier_steering": {"capacity": "cxl"}}, ["warning...by cxl...has one tier"]),
     ],
 )
 def test_what_would_hamper_placement_is_named(tmp_path, files, site, expected):
-    write(tmp_path, numa(0, "0-31", 90, 200_000) | files)
+    write(tmp_path, node(0, (90, 200_000), "0-31") | files)
     assert_says(
         lines(made_up(tmp_path, site, {"AvailableFeatures": "cxl"}), "tiers")[2:], *expected
     )
