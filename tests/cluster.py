@@ -21,6 +21,8 @@ from moorage.sandbox.cluster import Sandbox
 from tests.support import wait_for
 
 PROGRAMS = Path(__file__).parent / "programs"
+# Backfill would now and then start a job before the planner has seen it.
+IN_ORDER = {"SchedulerType": "sched/builtin"}
 
 
 def as_user(user):

@@ -84,7 +84,15 @@ class Handovers:
         self._journal.save()
         facts = explain.plan_facts(survey, job, planned)
         self._changes.reserve(job, planned.nodes, self._lease_s, explain.urgency(job), facts)
-        self._changes.attach(job.id)
+        try:
+            self._changes.attach(job.id)
+        except SlurmError:
+            # Slurm may have started it by itself meanwhile.
+            fresh = self._queries.job(job.id)
+            if fresh and fresh.state == "PENDING":
+                raise
+            self._finish(handover, fresh)
+            return
         self._take_up(handover, demand, planned)
 
     def give_way(self, handover: Handover) -> None:
@@ -295,6 +303,9 @@ class Handovers:
             margin = f"{format_time(abs(spare_s))} {'before' if spare_s >= 0 else 'after'}"
             nodes = hostlist(job.nodes)
             story = f"started on {nodes}, {margin} its deadline"
+            if handover.stage == "reserving":
+                # It was too quick for a plan to be told.
+                story += ", without evicting anyone"
         else:
             story = "left the queue; no more is done for it"
         self._journal.record(handover.job, story)

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.cluster import IN_ORDER
 from tests.support import wait_for
 
 SHARED = {"PartitionName=main": "Nodes=ALL Default=YES"}
@@ -14,7 +15,8 @@ def untouched(*jobs):
     return all((job.state, job.restarts) == ("RUNNING", 0) for job in jobs)
 
 
-def test_idle_nodes_go_to_the_urgent_job_ahead_of_the_queue_and_nobody_is_evicted(cluster):
+def test_idle_nodes_go_to_the_urgent_job_ahead_of_the_queue_and_nobody_is_evicted(start_cluster):
+    cluster = start_cluster(slurm_conf=IN_ORDER)
     running = cluster.sleeper()
     # This one is first in the queue, and keeps later jobs off the idle node.
     cluster.sbatch("true", "-N2")

@@ -1,10 +1,11 @@
 """Urgent jobs that need a part of a node, or a GPU, on real Slurm. No GPU here is real."""
 
 import os
-import re
 
 import pytest
 
+from tests.cluster import IN_ORDER
+from tests.daemons.admin import audit
 from tests.support import require
 
 SHARED = {
@@ -208,15 +209,16 @@ def test_job_that_keeps_a_node_to_its_user_makes_way_for_another_users(start_clu
 
 def test_urgent_job_is_not_spread_over_more_nodes_than_its_user_may_have(start_cluster):
     rule = {"urgent": [{"users": ["*"], "max_nodes": 1}]}
-    cluster = start_cluster(2, slurm_conf=SHARED, site=rule)
+    cluster = start_cluster(2, slurm_conf=SHARED | IN_ORDER, site=rule)
     for node in ("n1", "n2"):
         cluster.sleeper("-c3", "-w", node)
     # It is first in the queue, and keeps later jobs off the idle cores.
     cluster.sbatch("true", "-N2", "--exclusive")
 
     # Once the job has its reservation, Slurm may start it on those cores by itself.
-    story = cluster.story(cluster.urgent("-n2").wait("COMPLETED").id)
-    assert re.search(r"plan: free n[12] by evicting \d \(kill\), ", story), story
+    cluster.urgent("-n2").wait("COMPLETED")
+    plan = audit(cluster, action="reserve")[0]
+    assert (plan["nodes"], plan["victims"]) in (("n1", "1"), ("n2", "2"))
 
 
 def test_plan_made_without_time_says_its_gap_wherever_it_is_shown(start_cluster):
