@@ -22,7 +22,7 @@ from tests.support import wait_for
 
 PROGRAMS = Path(__file__).parent / "programs"
 # Backfill would now and then start a job before the planner has seen it.
-IN_ORDER = {"SchedulerType": "sched/builtin"}
+IN_ORDER = {"SchedulerParameters": "sched_interval=1,bf_interval=3600"}
 
 
 def as_user(user):

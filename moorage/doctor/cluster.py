@@ -147,6 +147,13 @@ def timing(host: Host) -> Iterator[Finding]:
 def preemption(host: Host) -> Iterator[Finding]:
     if (site := host.site) is None or host.live is None or site.preemption.mode == "off":
         return
+    order = host.setting("SchedulerType"), host.setting("PriorityType")
+    if order == ("sched/builtin", "priority/basic"):
+        yield PREEMPTION.error(
+            "sched/builtin with priority/basic starts jobs strictly in order, so an urgent job "
+            "waits behind the queue even after its victims have gone",
+            "set SchedulerType=sched/backfill or PriorityType=priority/multifactor",
+        )
     if host.setting("JobRequeue") == "0":
         fate = "cancelled when evicted" if site.victims.may_cancel else "never victims"
         yield PREEMPTION.warning(
