@@ -309,17 +309,18 @@ local function image_entry(image, job)
 end
 
 -- Slurm tries `prefer` in place of the job's constraint, so it must hold that too.
-local function steer(job, feature, steering)
+-- Returns the record's entry, by which a change of the constraint is steered too.
+local function steer(job, feature, field)
     local own = filled(job.features)
-    if own and ("&" .. own .. "&"):find("&" .. feature .. "&", 1, true) then
-        return
-    elseif filled(job.prefer) or (own and own:find("[%[(*]")) then
+    if filled(job.prefer) or (own and own:find("[%[(*]")) then
         slurm.log_user("moorage: --mem-tier leaves your own choice of nodes alone; "
             .. "those that suit the class have the feature %s", feature)
         return
+    elseif not (own and ("&" .. own .. "&"):find("&" .. feature .. "&", 1, true)) then
+        local wanted = own and own:find("|") and "(" .. own .. ")" or own
+        job[field] = wanted and wanted .. "&" .. feature or feature
     end
-    local wanted = own and own:find("|") and "(" .. own .. ")" or own
-    job[steering.require and "features" or "prefer"] = wanted and wanted .. "&" .. feature or feature
+    return field .. "=" .. feature
 end
 
 local function check_tier(text, job, partitions)
@@ -331,7 +332,7 @@ local function check_tier(text, job, partitions)
             tiers and tiers.mode == "observe" and "only observes" or "has switched off")
     elseif tiers.features[class]
         and allows(tiers.partitions, job.partition or default_partition(partitions)) then
-        steer(job, tiers.features[class], tiers)
+        return steer(job, tiers.features[class], tiers.require and "features" or "prefer")
     end
 end
 
@@ -340,6 +341,8 @@ local function check_inputs(text, class)
         refuse("mem-input", text, "say how the job uses memory, with --mem-tier")
     elseif ("," .. text .. ","):find(",,") or #text > 2 * MAX_PATH_BYTES then
         refuse("mem-input", text, "write files or folders with commas between, in 2,048 bytes")
+    elseif select(2, text:gsub(",", "")) >= 16 then
+        refuse("mem-input", text, "name at most 16; a folder counts as one")
     end
 end
 
@@ -384,7 +387,7 @@ local function submit(job, partitions)
         check_inputs(flags["mem-input"], flags["mem-tier"])
     end
     if flags["mem-tier"] then
-        check_tier(flags["mem-tier"], job, partitions)
+        entries[#entries + 1] = check_tier(flags["mem-tier"], job, partitions)
     end
     set_record(job, entries[1] and "moorage/1:" .. table.concat(entries, ","))
 end
@@ -398,6 +401,16 @@ local function modify(change, job)
     -- Only an administrator gets here with a comment; one that has no record keeps the job's.
     if change.admin_comment and not change.admin_comment:find(RECORD) then
         set_record(change, record)
+    end
+    for _, field in ipairs(change.features and { "features", "prefer" } or {}) do
+        local feature = record:match("[:,]" .. field .. "=([^,]+)")
+        if feature then
+            -- The old one holds the old constraint.
+            if field == "prefer" and not change.prefer then
+                change.prefer = ""
+            end
+            steer(change, feature, field)
+        end
     end
     local urgent_s = tonumber(record:match("urgent=(%d+)") or "")
     local nodes = most_nodes(change)

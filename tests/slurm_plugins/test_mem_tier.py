@@ -7,7 +7,7 @@ ONE_TIER = {"tiers": {"mode": "enforce"}, "tier_layout": [{"nodes": ["0"]}]}
 
 
 def with_features(start_cluster, **steering):
-    features = {"NodeName=n1": "Features=old", "NodeName=n2": "Features=old,cxl"}
+    features = {"NodeName=n1": "Features=old,small", "NodeName=n2": "Features=old,cxl"}
     site = ONE_TIER | {"tier_steering": {"capacity": "cxl", **steering}}
     return start_cluster(site=site, slurm_conf=features)
 
@@ -30,6 +30,7 @@ def test_one_tier_node_accepts_the_flag_and_does_nothing_and_bad_values_are_refu
         (["--mem-tier="], "not a class"),
         (["--mem-input=data"], "say how the job uses memory, with --mem-tier"),
         (["--mem-tier=short", "--mem-input=a,,b"], "with commas between"),
+        (["--mem-tier=short", "--mem-input=a" + ",a" * 16], "name at most 16"),
     ]:
         assert reason in refusal(cluster, *flags)
     step = cluster.sbatch("srun --mem-tier=fast true").wait("FAILED")
@@ -41,6 +42,10 @@ def test_job_prefers_the_nodes_that_suit_its_class_and_takes_others_if_they_are_
     assert node_of(cluster, "--mem-tier=latency") == "n1"
     assert node_of(cluster, "--mem-tier=capacity") == "n2"
     assert node_of(cluster, "--mem-tier=capacity", "--constraint=old") == "n2"
+    changed = cluster.sbatch("echo $SLURMD_NODENAME", "--hold", "--mem-tier=capacity")
+    cluster.out("scontrol", "update", f"JobId={changed.id}", "Features=small")
+    cluster.out("scontrol", "release", changed.id)
+    assert changed.wait("COMPLETED").log.strip() == "n1"
     cluster.sleeper("--nodelist=n2", "--exclusive")
     assert node_of(cluster, "--mem-tier=capacity") == "n1"
 
@@ -48,11 +53,14 @@ def test_job_prefers_the_nodes_that_suit_its_class_and_takes_others_if_they_are_
 def test_site_may_require_those_nodes_and_users_own_choices_stand(start_cluster):
     cluster = with_features(start_cluster, require=True)
 
-    def constraint(*flags):
+    def constraint(*flags, then=None):
         job = cluster.sbatch("true", "--hold", "--mem-tier=capacity", *flags)
+        if then:
+            cluster.out("scontrol", "update", f"JobId={job.id}", f"Features={then}")
         return cluster.out("squeue", "-h", "-j", job.id, "-o", "%f")
 
     assert constraint() == "cxl"
+    assert constraint(then="old") == "old&cxl"
     assert constraint("--constraint=old") == "old&cxl"
     assert constraint("--constraint=old|cxl") == "(old|cxl)&cxl"
     assert constraint("--constraint=[old|cxl]") == "[old|cxl]"
