@@ -27,6 +27,8 @@ Figures = dict[str, float]
 FAST_MB = 2048
 MEMORIES = three_tiers(FAST_MB, 2 * FAST_MB, FAST_MB)
 CASES = {"thp": "huge=1", "4k_noisy": "huge=0 noise=0.1", "thp_noisy": "huge=1 noise=0.1"}
+# No target is about this one. Its hot pieces are far smaller than the blocks that Moorage moves.
+FINE = {"4k_fine": "huge=0 noise=0.1 grain=64"}
 PHASES = ("start", "moved")
 # Shares are of the last SETTLED_S of a phase's first WINDOW_S.
 CONVERGED, CAP_S, WINDOW_S, SETTLED_S = 0.8, 120, 60, 10
@@ -111,8 +113,12 @@ def follow(job: Job, phase: int, until: Callable[[list[Line]], bool]) -> list[Li
     return list(lines)
 
 
-def spent(node: Node) -> tuple[float, float]:
-    return node.counters()["pgmigrate_success"] / 256, node.guest.cpu_s_outside_jobs()
+def spent(node: Node, contender: str) -> Figures:
+    return {
+        "migrated_mb": node.counters()["pgmigrate_success"] / 256,
+        "cpu_s_outside_jobs": node.guest.cpu_s_outside_jobs(),
+        "daemon_cpu_s": node.guest.cpu_s_of("node.n1") if contender == "moorage" else 0,
+    }
 
 
 def contest(words: str, contender: str, seed: int) -> Figures:
@@ -121,16 +127,16 @@ def contest(words: str, contender: str, seed: int) -> Figures:
     figures: Figures = defaultdict(float)
     with node_of(contender) as node:
         stream = start(node, contender, "bandwidth", f"{FAST_MB // 2} stream=1 huge=1", 5002)
-        before = spent(node)
+        before = spent(node, contender)
         job = start(node, contender, "latency", f"{2 * FAST_MB} hot=0.2 seed={seed} {words}")
         for phase, name in enumerate(PHASES):
             if phase:
-                before = spent(node)
+                before = spent(node, contender)
                 job.move_hot_part()
             lines = follow(job, phase, lambda lines: lines[-1].seconds >= window_s)
             settled, streamed = last_s(lines, SETTLED_S), last_s(stream.lines(), SETTLED_S)
-            for key, now, then in zip(("migrated_mb", "cpu_s"), spent(node), before, strict=True):
-                figures[key] += now - then
+            for key, now in spent(node, contender).items():
+                figures[key] += now - before[key]
             figures[f"fast_share_{name}"] = mean_shares(settled)[0]
             figures["longest_pause_s"] = max(
                 figures["longest_pause_s"], *(x.pause_s for x in lines)
@@ -153,7 +159,7 @@ def spill(contender: str, seed: int) -> Figures:
     with node_of(contender, swap_mb=3 * FAST_MB) as node:
         before = node.counters()
         job = start(node, contender, "latency", f"{3 * FAST_MB} hot=0.2 noise=0.1 {words}")
-        follow(job, 0, lambda lines: lines[-1].seconds >= SETTLED_S)
+        follow(job, 0, lambda lines: lines[-1].seconds >= WINDOW_S * 2 / 3)
         return {"swapped_bytes": (node.counters()["pswpout"] - before["pswpout"]) * 4096}
 
 
@@ -179,34 +185,39 @@ def mix(contender: str, seed: int) -> Figures:
 
 
 TRIALS: dict[str, Callable[[str, int], Figures]] = {
-    **{case: partial(contest, words) for case, words in CASES.items()},
+    **{case: partial(contest, words) for case, words in (CASES | FINE).items()},
     "spill": spill,
     "mix": mix,
 }
 
 
-def run(case: str, contender: str, seed: int) -> Figures:
+def run(case: str, contender: str, seed: int, retries: int = 2) -> Figures:
     """Again, if the emulator has crashed the kernel."""
     try:
         figures = TRIALS[case](contender, seed)
     except GuestError as error:
-        if "Oops: int3" not in str(error):
+        if "Oops: int3" not in str(error) or not retries:
             raise
-        return run(case, contender, seed)
+        print(f"tiering.py: the guest crashed in {case}; starting it again", file=sys.stderr)
+        return run(case, contender, seed, retries - 1)
     print(json.dumps([case, contender, seed, figures]), file=sys.stderr, flush=True)
     return figures
 
 
 def targets(means: dict[str, dict[str, Figures]], rival: str) -> Figures:
     """The speed-up is of the worst case and phase; migrations are of all cases together."""
-    pairs = [(m["moorage"], m[rival]) for c, m in means.items() if c in CASES and rival in m]
-    if not pairs:
+    cases = {c: (m["moorage"], m[rival]) for c, m in means.items() if c in CASES and rival in m}
+    if not (pairs := cases.values()):
         return {}
     keys = [f"converge_s_{phase}" for phase in PHASES]
     ours_mb, theirs_mb = (sum(pair[side]["migrated_mb"] for pair in pairs) for side in (0, 1))
     return {
         f"converge_speedup_vs_{rival}": min(b[key] / a[key] for a, b in pairs for key in keys),
         f"migrations_vs_{rival}": ours_mb / theirs_mb,
+        **{
+            f"migrations_vs_{rival}_{case}": ours["migrated_mb"] / theirs["migrated_mb"]
+            for case, (ours, theirs) in cases.items()
+        },
     }
 
 
@@ -217,7 +228,7 @@ def summarise(runs: dict[tuple[str, str], list[Figures]]) -> dict[str, object]:
     figures: Figures = {}
     for (case, contender), each in runs.items():
         suffix = "" if contender == "moorage" else f"_{contender}"
-        if case in CASES:
+        if case in CASES | FINE:
             shares = (means[case][contender][f"fast_share_{phase}"] for phase in PHASES)
             figures[f"fast_share_{case}{suffix}"] = min(shares)
         elif case == "spill":

@@ -159,6 +159,14 @@ def children(daemon):
     return {each.pid: run(f"cat /proc/{each.pid}/cmdline")[1] for each in found}
 
 
+def cpu_s_of(daemon):
+    """With its children."""
+    import psutil
+
+    parent = psutil.Process(pid(daemon))
+    return sum(sum(each.cpu_times()[:4]) for each in (parent, *parent.children()))
+
+
 def cpu_s_outside_jobs():
     """Of the daemons, Slurm's too, and of the kernel's threads."""
     stats = (_CGROUPS / "cpu.stat", *_CGROUPS.glob("system.slice/cpu.stat"))
