@@ -5,6 +5,7 @@ hits, the page is used -ln(1 - p) times a window. Every huge page is hit in a lo
 window is shortened until the blocks that compete for the fast tier differ.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -158,13 +159,20 @@ def next_window(window_s: float, look: Look, fits: float) -> float:
     saturated = float(np.mean(shares >= _SATURATED))
     if saturated > min(fits, 0.5):
         return window_s / (4 if np.mean(shares == 1) > 0.9 else 2)
-    return window_s * 2 if is_faint(look) else window_s
+    if not is_faint(look):
+        return window_s
+    # Straight to where the hottest are no longer faint.
+    too_short = math.log1p(-_FAINT) / math.log1p(-_top_share(look))
+    return window_s * min(8.0, 2.0 ** math.ceil(math.log2(too_short)))
 
 
 def is_faint(look: Look) -> bool:
     """Whether even the hottest blocks were often missed."""
-    top = np.sort(look.hits)[-max(1, len(look.hits) // 50) :]
-    return bool(0 < top.mean() < _FAINT * look.trials)
+    return 0 < _top_share(look) < _FAINT
+
+
+def _top_share(look: Look) -> float:
+    return float(np.sort(look.hits)[-max(1, len(look.hits) // 50) :].mean() / look.trials)
 
 
 def _estimate(hits: Floats, trials: Floats, scale: Floats) -> Floats:

@@ -7,7 +7,7 @@ jobs, then to bandwidth jobs, then to cool pages, each time evenly between users
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import msgspec
@@ -63,20 +63,25 @@ def plan(
     only cool pages make way for it.
     """
     kept = {node: int(headroom * tiers.memories[node].size_bytes) for node in tiers.levels[0]}
-    draft = _Draft(occupants, tiers, dict(room), budget_bytes)
-    draft.bring_home(kept)
-    if draft.moves:
-        return draft.moves
+    home = _Draft(occupants, tiers, dict(room), budget_bytes // 2)
+    home.bring_home(kept)
+    budget_bytes -= sum(move.size_bytes for move in home.moves)
+    # Their claims depend on where they arrive, so they sit this contest out.
+    travellers = {move.occupant for move in home.moves}
+    occupants = [
+        replace(each, movable=np.zeros_like(each.movable)) if index in travellers else each
+        for index, each in enumerate(occupants)
+    ]
     for level, nodes in enumerate(tiers.levels[:-1]):
-        draft = _Draft(occupants, tiers, dict(room), budget_bytes)
+        draft = _Draft(occupants, tiers, dict(home.room), budget_bytes)
         for node in nodes:
             # Each socket gets its part of the budget.
             draft.budget_bytes = budget_bytes // len(nodes)
             draft.contest(node, level, kept.get(node, 0), hot_may_go)
         # Claims on a lower tier depend on how the upper one was settled.
         if draft.moves:
-            return draft.moves
-    return []
+            return home.moves + draft.moves
+    return home.moves
 
 
 def is_filling(occupants: Sequence[Occupant]) -> bool:

@@ -78,8 +78,8 @@ def kind_of(memory: Memory, memories: Iterable[Memory]) -> Kind:
     dram = [each for each in memories if each.cpus]
     mb_per_s = max((each.mb_per_s for each in dram), default=0)
     latency_ns = max((each.latency_ns for each in dram), default=0)
-    # Bandwidth comes first, since HBM's latency is above DRAM's too.
-    if memory.mb_per_s > mb_per_s * _MARGIN > 0:
+    # HBM's latency is above DRAM's too. Interleaved CXL can have more bandwidth than one DRAM node.
+    if memory.mb_per_s > mb_per_s * _MARGIN > 0 and not memory.bus:
         return "high-bandwidth"
     if memory.latency_ns > latency_ns * _MARGIN > 0 or 0 < memory.mb_per_s * _MARGIN < mb_per_s:
         return "slow"

@@ -52,6 +52,9 @@ def test_memory_without_figures_is_slow_if_it_hangs_on_cxl_or_nvdimm(tmp_path):
         files[f"{folder}/target_node"] = f"{number}\n"
         (devices / f"dax{number}.0").symlink_to(tmp_path / folder)
     assert tiers(tmp_path, files).levels == ((0,), (2,), (1,))
+    # Several cards together may have more bandwidth than one domain of DRAM.
+    files |= node(0, (90, 100_000), "0-31") | node(2, (300, 128_000))
+    assert tiers(tmp_path, files).levels == ((0,), (1, 2))
 
 
 def test_a_task_uses_its_own_sockets_nodes_within_its_cpuset(tmp_path):

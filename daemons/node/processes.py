@@ -1,5 +1,7 @@
 """What /proc says of a process."""
 
+import contextlib
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -77,6 +79,15 @@ def confines(status: dict[bytes, list[bytes]]) -> tuple[frozenset[int], Collecti
         parse_numbers(cpus[0].decode() if cpus else ""),
         parse_numbers(nodes[0].decode()) if nodes else range(_MAX_NUMA_NODES),
     )
+
+
+def cpus_of_threads(pid: int) -> frozenset[int]:
+    """OpenMP pins each thread, and a process's status shows only the first."""
+    cpus: set[int] = set()
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        with contextlib.suppress(ProcessLookupError):
+            cpus |= os.sched_getaffinity(int(thread))
+    return frozenset(cpus)
 
 
 def credentials_of(pid: int) -> Credentials:

@@ -186,3 +186,12 @@ def test_a_rank_that_was_pinned_late_is_brought_to_its_own_socket():
     rank = replace(rank, ladder=((1,), (3,)), allowed=frozenset(range(4)))
     assert settle([rank], Tiers(memories, ((0, 1), (2, 3)))) == 50
     assert np.bincount(rank.node).tolist() == [0, 80, 0, 20]
+
+
+def test_a_rank_on_its_way_home_holds_up_no_promotion():
+    memories = {node: Memory(node, 400 * BLOCK, mb_per_s=(80, 20)[node // 2]) for node in range(4)}
+    tiers, place = Tiers(memories, ((0, 1), (2, 3))), {"allowed": frozenset(range(4))}
+    rank = replace(occupant(1, "bandwidth", [0] * 200), ladder=((1,), (3,)), **place)
+    solver = replace(occupant(2, "latency", [2] * 100), ladder=((0,), (2,)), **place)
+    moves = plan([rank, solver], tiers, room_of([rank, solver], tiers), 0.05, 40 * BLOCK)
+    assert Counter(move.reason for move in moves) == {"socket": 20, "hot": 10}

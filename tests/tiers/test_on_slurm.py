@@ -67,7 +67,12 @@ def test_each_class_is_allocated_from_its_first_page(node):
     for kind, job in jobs.items():
         assert shares(job) == pytest.approx(wanted[kind], abs=0.02), kind
     assert shares(step) == [0, 0, 1]
-    assert not audit_lines(node.log(), action="migrate", job=jobs["capacity"].id)
+    # The kernel's NUMA balancing passes over a process that has a policy.
+    policies = {
+        kind: node.guest.read(f"/proc/{job.pid}/numa_maps").split()[1] for kind, job in jobs.items()
+    }
+    assert policies["latency"] == policies["short"] == "interleave=static:0"
+    assert policies[None] == "default"
     assert "moorage:" not in jobs[None].end().log
 
 

@@ -40,7 +40,7 @@ class Space(SimpleNamespace):
 def test_scattered_heat_of_a_large_node_is_found_in_few_rounds(monkeypatch):
     monkeypatch.setattr(sampler, "SOURCES", {"damon": lambda _: Source()})
     spaces, looker = [Space(100_000), Space(300), Space(30_000)], sampler.Sampler()
-    for _ in range(70):
+    for _ in range(25):
         looker.learn(looker.prepare(spaces, 0.4, "auto", 1)())
     for space in spaces:
         assert np.mean((space.heat.hits > 0) == (np.arange(len(space.starts)) % 5 == 0)) > 0.995

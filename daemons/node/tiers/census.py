@@ -38,7 +38,7 @@ class Census:
         # A file is placed for the most sensitive of its jobs.
         by_class = sorted(orders.holders, key=lambda each: get_args(Class).index(each.kind))
         wanted += [(holder.pid, holder) for holder in by_class]
-        taken: set[bytes] = set()
+        held: Counter[bytes] = Counter()
         self.spaces, self.fault = [], ""
         for pid, owner in wanted:
             try:
@@ -48,7 +48,7 @@ class Census:
                 space = known.get((pid, owner))
                 if space is None or space.started != processes.started(pid):
                     space = Space(pid, owner)
-                space.refresh(status, orders.tiers, taken)
+                space.refresh(status, orders.tiers, held)
             except (FileNotFoundError, ProcessLookupError, KeyError):
                 continue
             except OSError as error:

@@ -5,7 +5,7 @@ each holder drops the files as it ends, they are freed by the last. Nothing is l
 runs short takes the pages back.
 
 Run by path and without site-packages, since it starts as root. It writes one line, `COUNT BYTES
-LEFT_OUT` or `!FAULT`, and holds until its standard input closes.
+LEFT_OUT IDENTITY` or `!FAULT`, and holds until its standard input closes.
 """
 
 import contextlib
@@ -88,7 +88,8 @@ def _hold(path: bytes, left_bytes: int, held: list[tuple[int, mmap.mmap]]) -> st
             if name == path:
                 raise
             left_out += 1
-    return f"{len(held)} {sum(len(mapping) for _, mapping in held)} {left_out}"
+    identity = hash(tuple(os.fstat(fd)[stat.ST_INO : stat.ST_DEV + 1] for fd, _ in held))
+    return f"{len(held)} {sum(len(mapping) for _, mapping in held)} {left_out} {identity}"
 
 
 def _main(path: str, host_root: str, most: str, nodes: str, uid: str, gid: str, *more: str) -> None:

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,9 +15,8 @@ from moorage.daemons.node.tiers.orders import Holder
 from moorage.daemons.node.tiers.records import Input
 from moorage.units import format_count, format_size, printable
 
-# Each is a process.
-MAX_PER_JOB = 16
-_MAX_PER_USER = 64
+# Each is a process. A job may name 16 inputs, and an image.
+_MAX_PER_JOB, _MAX_PER_USER = 17, 64
 _GRACE_S = 30
 
 
@@ -26,9 +25,12 @@ class _Held:
     job: int
     wanted: Input
     child: subprocess.Popen[bytes]
+    user_bytes: int
     # What the child has said; None while it reads.
     said: str | None = None
     size_bytes: int = 0
+    # Equal for holders of the same files.
+    identity: int = 0
 
 
 class Holders:
@@ -38,14 +40,17 @@ class Holders:
 
     def start(self, job: int, wanted: Input, user_bytes: int, nodes: Sequence[int]) -> None:
         """One of a user's reads at a time, so that each knows how much of the bound is left."""
-        theirs = [held for held in self._held.values() if held.wanted.uid == wanted.uid]
+        theirs = self._of_user(wanted.uid)
         if (job, wanted.path) in self._held or any(held.said is None for held in theirs):
             return
         leaving = sum(held.wanted.uid == wanted.uid for _, held in self._leaving)
         if os.geteuid() not in (0, wanted.uid) or len(theirs) + leaving >= _MAX_PER_USER:
             return
-        others = {held.wanted.path: held.size_bytes for held in theirs}
-        left = max(0, user_bytes - sum(others.values()) + others.get(wanted.path, 0))
+        if sum(held.job == job for held in theirs) >= _MAX_PER_JOB:
+            return
+        # A path that is held already most likely costs nothing more.
+        again = max((h.size_bytes for h in theirs if h.wanted.path == wanted.path), default=0)
+        left = max(0, user_bytes - _bytes_of(theirs) + again)
         program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("hold.py"))]
         place = [os.fsdecode(wanted.path), os.environ.get(HOST_ROOT_VARIABLE, ""), str(left)]
         ids = map(str, (wanted.uid, wanted.gid, *wanted.groups))
@@ -60,7 +65,7 @@ class Holders:
         )
         assert child.stdout
         os.set_blocking(child.stdout.fileno(), False)
-        self._held[job, wanted.path] = _Held(job, wanted, child)
+        self._held[job, wanted.path] = _Held(job, wanted, child, user_bytes)
 
     def tend(self, jobs: Collection[int]) -> None:
         """Hears from those that have finished reading, and ends those of other jobs."""
@@ -87,23 +92,42 @@ class Holders:
             if held.size_bytes and held.child.poll() is None
         )
 
-    def sayings(self, job: int) -> Iterator[str]:
-        for held in self._held.values():
-            if held.job == job:
-                path = printable(held.wanted.path.decode(errors="replace"))
-                yield f"{path}: {held.said or 'it was still being read'}"
+    def sayings(self, job: int, inputs: Iterable[Input]) -> Iterator[str]:
+        for wanted in inputs:
+            held = self._held.get((job, wanted.path))
+            said = held.said if held else "not held: too many others were held or being read"
+            path = printable(wanted.path.decode(errors="replace"))
+            yield f"{path}: {said or 'it was still being read'}"
+
+    def _of_user(self, uid: int) -> list[_Held]:
+        return [held for held in self._held.values() if held.wanted.uid == uid]
 
     def _hear(self, held: _Held, line: str) -> None:
-        with contextlib.suppress(ValueError):
-            count, held.size_bytes, left_out = map(int, line.split())
-            held.said = f"{format_size(held.size_bytes)} in {format_count(count, 'file')} held"
-            if left_out:
-                held.said += f"; {left_out:,} left out, as unreadable or beyond the site's bound"
-            _record("hold-input", "its job has started", held, bytes=held.size_bytes, files=count)
-            return
         error = printable(line[1:]) or "its reader died"
+        with contextlib.suppress(ValueError):
+            before = _bytes_of(self._of_user(held.wanted.uid))
+            count, held.size_bytes, left_out, held.identity = map(int, line.split())
+            if _bytes_of(self._of_user(held.wanted.uid)) <= max(before, held.user_bytes):
+                held.said = f"{format_size(held.size_bytes)} in {format_count(count, 'file')} held"
+                if left_out:
+                    held.said += (
+                        f"; {left_out:,} left out, as unreadable or beyond the site's bound"
+                    )
+                facts = {"bytes": held.size_bytes, "files": count}
+                _record("hold-input", "its job has started", held, **facts)
+                return
+            assert held.child.stdin
+            held.child.stdin.close()
+            held.size_bytes, error = (
+                0,
+                "with the files that it replaced, it passes the site's bound",
+            )
         held.said = f"not held: {error}"
         _record("hold-input", "its job has started", held, error=error)
+
+
+def _bytes_of(holders: Iterable[_Held]) -> int:
+    return sum(size for _, size in {(held.identity, held.size_bytes) for held in holders})
 
 
 def _record(action: audit.NodeAction, why: str, held: _Held, **facts: int | str) -> None:

@@ -7,9 +7,11 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from moorage.policies.tiers import Class
+
 _MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) r..(.) \w+ (\S+ \d+) *(.*)$", re.MULTILINE)
 # The kernel's own, and those that the plugin sets. Any other is the user's.
-_OUR_POLICY = re.compile(rb"[0-9a-f]+ (?:default|local|(?:weighted )?interleave=static:\S+)(?: |$)")
+_POLICIES = rb"[0-9a-f]+ (?:default|%b(?:weighted )?interleave=static:\S+)(?: |$)"
 _LEAST_BYTES = 1 << 20
 # numa_maps walks every page, and mmap() waits for it. These bound its share of the time.
 _AFTER_CHANGE, _UNCHANGED, _UNCHANGED_S = 100, 2000, 20
@@ -23,8 +25,12 @@ class Mapping(NamedTuple):
 
 
 class Mappings:
-    def __init__(self, pid: int, is_holder: bool) -> None:
+    def __init__(self, pid: int, is_holder: bool, kind: Class) -> None:
         self._pid, self._is_holder = pid, is_holder
+        self._our_policy = re.compile(_POLICIES % (b"local|" * (kind in ("latency", "short"))))
+        self._has_our_policy, self._policy_due_at = True, 0.0
+        # The most processes that map a page of the mapping at each address.
+        self.sharers: dict[int, int] = {}
         # Whether the mapping that began or ended at each address was ours, when last looked at.
         self._starts: dict[int, bool] = {}
         self._ends: dict[int, bool] = {}
@@ -40,8 +46,6 @@ class Mappings:
             wanted = shared == b"s" if self._is_holder else not name.startswith(b"[v")
             if wanted and mapping.end - mapping.start >= _LEAST_BYTES:
                 found.append(mapping)
-        if self._is_holder:
-            return found
         age_s = time.monotonic() - self._looked_at
         changed = any(each.start not in self._starts for each in found)
         if age_s > (
@@ -50,7 +54,11 @@ class Mappings:
             else max(_UNCHANGED_S, self._cost_s * _UNCHANGED)
         ):
             self._look(found)
-        elif not self._has_our_policy():
+        if self._is_holder:
+            return found
+        if time.monotonic() > self._policy_due_at:
+            self._look_at_policy()
+        if not self._has_our_policy:
             return []
         # A mapping that has grown has kept one end.
         return [m for m in found if self._starts.get(m.start, self._ends.get(m.end, False))]
@@ -59,29 +67,35 @@ class Mappings:
         began = time.thread_time()
         lines = {int(line.split()[0], 16): line for line in self._read("numa_maps").splitlines()}
         self._looked_at, self._cost_s = time.monotonic(), time.thread_time() - began
-        self._starts = {m.start: _is_ours(lines[m.start], m) for m in found if m.start in lines}
-        self._ends = {m.end: self._starts[m.start] for m in found if m.start in lines}
+        found = [each for each in found if each.start in lines]
+        self.sharers = {each.start: _sharers(lines[each.start]) for each in found}
+        self._starts = {each.start: self._is_ours(lines[each.start], each) for each in found}
+        self._ends = {each.end: self._starts[each.start] for each in found}
         self.other_bytes = Counter()
         for start, line in lines.items():
             if not self._starts.get(start) and (size := re.search(rb"pagesize_kB=(\d+)$", line)):
-                sharers = re.search(rb" mapmax=(\d+)", line)
-                each = (int(size[1]) << 10) / int(sharers[1] if sharers else 1)
+                each = (int(size[1]) << 10) / _sharers(line)
                 for node, count in re.findall(rb" N(\d+)=(\d+)", line):
                     self.other_bytes[int(node)] += round(int(count) * each)
 
-    def _has_our_policy(self) -> bool:
-        """The first mapping shows the process's own policy, and a short read walks no other."""
+    def _look_at_policy(self) -> None:
+        """The first mapping shows the process's own policy. A short read walks only that one."""
+        began = time.thread_time()
         fd = os.open(f"/proc/{self._pid}/numa_maps", os.O_RDONLY | os.O_CLOEXEC)
         try:
-            return bool(_OUR_POLICY.match(os.read(fd, 64)))
+            self._has_our_policy = bool(self._our_policy.match(os.read(fd, 64)))
         finally:
             os.close(fd)
+        self._policy_due_at = time.monotonic() + (time.thread_time() - began) * _AFTER_CHANGE
+
+    def _is_ours(self, line: bytes, mapping: Mapping) -> bool:
+        """Not hugetlbfs, whose pools are the site's, nor a file that other jobs may be using."""
+        is_shared_file = mapping.file and _sharers(line) > 1
+        return bool(self._our_policy.match(line)) and b" huge" not in line and not is_shared_file
 
     def _read(self, name: str) -> bytes:
         return Path(f"/proc/{self._pid}/{name}").read_bytes()
 
 
-def _is_ours(line: bytes, mapping: Mapping) -> bool:
-    """Not hugetlbfs, whose pools are the site's, nor a file that other jobs may be using."""
-    is_shared_file = mapping.file and b" mapmax=" in line
-    return bool(_OUR_POLICY.match(line)) and b" huge" not in line and not is_shared_file
+def _sharers(line: bytes) -> int:
+    return int(found[1]) if (found := re.search(rb" mapmax=(\d+)", line)) else 1

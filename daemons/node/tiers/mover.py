@@ -45,23 +45,20 @@ class _Chunk:
 
 
 class Mover:
-    def __init__(self, tell: Callable[[Space, Move, Migrations], None]) -> None:
-        self._tell = tell
-        # Small pages are far slower to move.
-        self._bytes_per_s = dict.fromkeys((False, True), float(_FIRST_BYTES_PER_S))
+    def __init__(
+        self, tell: Callable[[Space, Move, Migrations], None], room: Callable[[], dict[int, int]]
+    ) -> None:
+        self._tell, self._room = tell, room
+        # By whether pages are huge, and by target. Small pages are far slower to move.
+        self._bytes_per_s: dict[tuple[bool, int], float] = defaultdict(lambda: _FIRST_BYTES_PER_S)
         self.fault = ""
 
     @property
     def bytes_per_s(self) -> float:
-        return max(self._bytes_per_s.values())
+        return max(self._bytes_per_s.values(), default=_FIRST_BYTES_PER_S)
 
     def carry_out(
-        self,
-        moves: Sequence[Move],
-        spaces: Sequence[Space],
-        tiers: Tiers,
-        room: dict[int, int],
-        for_s: float,
+        self, moves: Sequence[Move], spaces: Sequence[Space], tiers: Tiers, for_s: float
     ) -> int:
         """Returns the bytes that it tried to move."""
         until, tried_bytes, self.fault = time.monotonic() + for_s, 0, ""
@@ -73,20 +70,19 @@ class Mover:
                 terms = (move.reason, chunk.is_huge, _takes_shared(space, move))
                 queues[move.occupant, move.target, terms].append(chunk)
         while queues and time.monotonic() < until:
+            # Jobs allocate meanwhile, and a move to a full node would have the kernel swap.
+            room = self._room()
             key = next((k for k, queue in queues.items() if _fits(queue[0], room)), None)
             if key is None:
                 break
             queue = queues.pop(key)
             run = self._next_run(queue, room)
-            tried_bytes += sum(chunk.size_bytes for chunk in run)
             try:
                 self._run(spaces[run[0].move.occupant], run, tiers)
             except ProcessLookupError:
                 queue.clear()
                 spaces[run[0].move.occupant].has_ended()
-            for chunk in run:
-                room[chunk.move.source] += chunk.moved_bytes
-                room[chunk.move.target] -= chunk.moved_bytes
+            tried_bytes += sum(max(PAGE_BYTES, c.moved_bytes + c.failed_bytes) for c in run)
             # They take turns, so that room is used soon after it is made.
             if queue:
                 queues[key] = queue
@@ -94,7 +90,8 @@ class Mover:
 
     def _next_run(self, queue: deque[_Chunk], room: dict[int, int]) -> list[_Chunk]:
         run = [queue.popleft()]
-        left = min(room[run[0].move.target], self._bytes_per_s[run[0].is_huge] * _RUN_S)
+        target = run[0].move.target
+        left = min(room[target], self._bytes_per_s[run[0].is_huge, target] * _RUN_S)
         while queue and queue[0].size_bytes <= (left := left - run[-1].size_bytes):
             run.append(queue.popleft())
         return run
@@ -129,6 +126,7 @@ class Mover:
         there = before == np.array([chunk.move.source for chunk in run])[owner]
         asked = there & (np.arange(len(there)) % 2 == 0) if is_huge else there
         statuses = np.zeros(len(addresses), np.int32)
+        rate = self._bytes_per_s[is_huge, head.target]
         statuses[asked] = self._in_batches(space, head, is_huge, addresses[asked])
         after = np.where(there, statuses, before)
         unsure = there & (is_huge | (statuses != head.target))
@@ -141,6 +139,9 @@ class Mover:
             if is_huge and 2 not in (moved, failed):
                 chunk.is_huge, chunk.is_in_doubt = False, True
                 chunk.moved_bytes += moved * PAGE_BYTES
+                # One small page was timed as a huge one.
+                key = (True, head.target)
+                self._bytes_per_s[key] = min(rate, self._bytes_per_s[key])
                 continue
             chunk.moved_bytes += moved * each
             chunk.failed_bytes = failed * each
@@ -154,9 +155,9 @@ class Mover:
     ) -> pages.Statuses:
         statuses = np.full(len(addresses), -errno.ENOMEM, np.int32)
         each, shared = BLOCK_BYTES if is_huge else PAGE_BYTES, _takes_shared(space, head)
-        done, batches, seconds = 0, 0, 0.0
+        done, batches, seconds, key = 0, 0, 0.0, (is_huge, head.target)
         while done < len(addresses):
-            rate = self._bytes_per_s[is_huge]
+            rate = self._bytes_per_s[key]
             count = math.ceil(max(BLOCK_BYTES, rate * BATCH_S) / each)
             batch = slice(done, done := done + count)
             began, began_cpu_s = time.monotonic(), time.thread_time()
@@ -172,9 +173,10 @@ class Mover:
             batches, seconds = batches + 1, seconds + time.monotonic() - began
             # A call first sleeps until every CPU has answered, and holds up no page meanwhile.
             took_s = max(time.thread_time() - began_cpu_s, 1e-6)
-            # Only a full batch that went well shows the rate. It is slow to speed up.
-            if np.count_nonzero(statuses[batch] == head.target) == count:
-                self._bytes_per_s[is_huge] = min(1.5 * rate, (rate + count * each / took_s) / 2)
+            # Only a long batch, or a full one that went well, shows the rate. It is slow to rise.
+            if took_s > BATCH_S or np.count_nonzero(statuses[batch] == head.target) == count:
+                shown = len(statuses[batch]) * each / took_s
+                self._bytes_per_s[key] = min(1.5 * rate, (rate + shown) / 2)
         self._tell(space, head, Migrations(batches=batches, seconds=seconds))
         return statuses
 
@@ -194,5 +196,5 @@ def _takes_shared(space: Space, move: Move) -> bool:
     """Only a job's own forks share its private memory. They may find hot what is cold here."""
     if isinstance(space.owner, Holder):
         # A class is no reason to slow another job that has mapped the file.
-        return move.reason not in ("capacity", "socket")
+        return move.reason not in ("capacity", "socket") or space.is_only_held(move.block)
     return bool(space.is_private[move.block]) and move.reason not in ("cold", "headroom")

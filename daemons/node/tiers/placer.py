@@ -7,12 +7,14 @@ and so with the node daemon, giving back what it had of the kernel.
 import contextlib
 import logging
 import os
+import resource
 import select
 import signal
 import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 
 import msgspec
 
@@ -32,6 +34,8 @@ _FINDINGS_S = 2
 # Then it plans afresh.
 _MOVING_S = 2
 _BACKLOG_S = 15
+# Cache is cleared for at most this share of the time, and by this long's migration at once.
+_CLEARING, _CLEARED_S = 0.1, 8
 # CPU time is saved up for this long, to be spent when a job arrives or changes.
 _SAVED_S = 120
 # A job waits for the pages of a batch, so a batch must not wait for the job's CPU.
@@ -53,13 +57,14 @@ class _Allowance:
 class Placer:
     def __init__(self) -> None:
         self._census, self._sampler = Census(), Sampler()
-        self._mover = Mover(self._census.count)
+        self._mover = Mover(self._census.count, room_by_node)
         self._cpu, self._bytes = _Allowance(), _Allowance()
-        self._counted_at = self._told_at = self._due_at = self._looked_at = 0.0
+        self._counted_at = self._told_at = self._due_at = self._looked_at = self._clear_at = 0.0
         self._orders: Orders | None = None
         self._owes_headroom = False
         # A look mostly waits, so pages move meanwhile.
-        self._looker = ThreadPoolExecutor(1)
+        self._cpus = os.sched_getaffinity(0)
+        self._looker = ThreadPoolExecutor(1, initializer=_run_on, initargs=(self._cpus,))
         self._look: Future[Sighting] | None = None
 
     def step(self, orders: Orders) -> float:
@@ -96,6 +101,9 @@ class Placer:
         if time.monotonic() > self._counted_at + _CENSUS_S:
             self._census.take(orders)
             self._counted_at = time.monotonic()
+            # A job that has lost its CPU to the moving shows a look nothing.
+            measured = (space.cpus for space in self._census.spaces if space.is_measured)
+            _run_on(self._cpus.difference(*measured) or self._cpus)
         spaces, room = self._census.spaces, room_by_node()
         occupants = [space.occupant() for space in spaces]
         budget = self._budget(orders, occupants)
@@ -107,24 +115,31 @@ class Placer:
         elif budget and not any(move.reason in ("headroom", "socket") for move in moves):
             self._owes_headroom = False
         # A job whose pages are on the move shows less of its habits, and a backlog needs no news.
-        has_backlog = sum(move.size_bytes for move in moves) > 0.9 * budget > 0
+        planned_bytes = sum(move.size_bytes for move in moves)
+        has_backlog = planned_bytes > 0.9 * budget > 0
         if not self._look and time.monotonic() > self._looked_at + _BACKLOG_S * has_backlog:
-            self._start_look(orders, room)
+            self._start_look(orders, occupants, room)
         if orders.enforce:
             moving_from_s = time.thread_time()
-            tried_bytes = self._mover.carry_out(moves, spaces, orders.tiers, room, _MOVING_S)
+            tried_bytes = self._mover.carry_out(moves, spaces, orders.tiers, _MOVING_S)
             self._bytes.left -= tried_bytes
-            # Moving has a bound of its own.
+            if orders.steps and not moves and not any(each.growing for each in occupants):
+                self._clear_cache(orders)
+            # These have bounds of their own.
             began_s += time.thread_time() - moving_from_s
-            if orders.steps and not moves:
-                clear_cache(orders.tiers, orders.headroom, room, budget)
         else:
             self._census.intend(moves)
         has_learnt = False
-        if self._look and (self._look.done() or not tried_bytes):
+        has_more = tried_bytes and (has_backlog or tried_bytes < 0.9 * planned_bytes)
+        if self._look and (self._look.done() or not has_more):
             has_learnt, self._look = self._sampler.learn(self._look.result()), None
         self._cpu.left -= self._spent_s() - began_s
         return tried_bytes > 0 or has_learnt
+
+    def _clear_cache(self, orders: Orders) -> None:
+        if (began := time.monotonic()) > self._clear_at:
+            clear_cache(orders.tiers, orders.headroom, _CLEARED_S * orders.bytes_per_s)
+            self._clear_at = began + max(_CENSUS_S, (time.monotonic() - began) / _CLEARING)
 
     def _budget(self, orders: Orders, occupants: Sequence[Occupant]) -> int:
         """It can grow to a swap of the largest piece on each socket, and starts at a block's."""
@@ -135,10 +150,13 @@ class Placer:
             return 0
         return int(min(self._bytes.left, max(swaps * largest, self._mover.bytes_per_s * _MOVING_S)))
 
-    def _start_look(self, orders: Orders, room: dict[int, int]) -> None:
+    def _start_look(
+        self, orders: Orders, occupants: Sequence[Occupant], room: dict[int, int]
+    ) -> None:
         """Heat matters only where the fast tier is short, or something lies outside it."""
         measured = [space for space in self._census.spaces if space.is_measured]
-        held = [space.held() for space in measured]
+        pairs = zip(self._census.spaces, occupants, strict=True)
+        held = [each.held() for space, each in pairs if space.is_measured]
         fast = orders.tiers.levels[0]
         total = sum(size for each in held for size in each.values())
         inside = sum(each.get(node, 0) for each in held for node in fast)
@@ -155,10 +173,23 @@ class Placer:
         return time.process_time() + self._sampler.spent_s
 
 
+def _run_on(cpus: set[int]) -> None:
+    """For the calling thread alone. The CPUs may have gone offline."""
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+
+
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s placer: %(message)s")
     with contextlib.suppress(PermissionError):
         os.setpriority(os.PRIO_PROCESS, 0, _NICE)
+    # Where the scheduler groups processes by session, a priority counts only within that.
+    with contextlib.suppress(OSError):
+        os.setsid()
+        Path("/proc/self/autogroup").write_text(str(_NICE))
+    # DAMON is aimed through two files a block.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # A look's windows can be far shorter than Python's usual turns.
     sys.setswitchinterval(0.0005)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())

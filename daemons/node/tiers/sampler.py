@@ -1,6 +1,7 @@
 """Spends the looks: quickly while a job's heat is unknown or changing, and a few a second after."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,10 +33,11 @@ _CALM_LOOKS = 100
 _UNSETTLED, _DRIFTING = 0.02, 0.03
 # Where hits are rare, two looks do not settle a block. This is the weight of three.
 _FAINT_ENOUGH = 2.2
-# A pause that lasts this long is believed.
-_LULL_S = 15
+# A pause is first taken for a hiccup, then waited out, and at last believed.
+_HICCUP_S, _LULL_S = 2, 15
 _RETRY_S = 60
-_LOOKS_A_SWEEP, _LOOK_S = 32, 2
+# To a sweep of all that is due, unless one would be smaller or last longer than this.
+_LEAST_LOOKS, _MOST_LOOKS, _SMALL_LOOK, _LOOK_S = 4, 8, 256, 2
 # The least that flushes the whole TLB: see sources/tlb.py.
 _HUGE_DECOY = 35
 
@@ -60,7 +62,8 @@ class _Lane:
     def is_eager(self, blocks: Mask) -> bool:
         enough = TRIALS * (_FAINT_ENOUGH if self.is_faint else 1)
         few = np.count_nonzero(self.space.heat.trials[blocks] <= enough)
-        return bool(few > _UNSETTLED * len(blocks) or self.drifts) and not self.lull_since
+        waits = self.lull_since and time.monotonic() > self.lull_since + _HICCUP_S
+        return bool(few > _UNSETTLED * len(blocks) or self.drifts) and not waits
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,9 @@ class Sampler:
         window_s = lanes[0][0].window_s
         # Planning costs by the size of all memory, so a look must cover a fair part of that.
         capacity, due = source.capacity(window_s), sum(count for _, _, count in lanes)
-        parts = max(1, min(due // _LOOKS_A_SWEEP // capacity, int(_LOOK_S / TRIALS / window_s)))
+        # It must not cover most, since pages move while the rest is looked at.
+        capacity = min(capacity, max(_SMALL_LOOK, 1 << round(math.log2(due / _LEAST_LOOKS))))
+        parts = max(1, min(due // _MOST_LOOKS // capacity, int(_LOOK_S / TRIALS / window_s)))
         left, aims = capacity * parts, []
         for lane, among, count in lanes:
             if lane.window_s == window_s and left >= min(count, _CALM_BLOCKS):
@@ -222,7 +227,7 @@ def _learn(lane: _Lane, probe: Probe, reading: Reading, fits: float) -> bool:
     if heat.is_lull(heat.forget(space.heat, ~among), look):
         lane.lull_since = lane.lull_since or now
         if now < lane.lull_since + _LULL_S:
-            return False
+            return was_eager
     lane.lull_since = None
     space.heat, changed = heat.learn(space.heat, look, now)
     lane.drifts, lane.is_faint = changed > _DRIFTING, heat.is_faint(look)

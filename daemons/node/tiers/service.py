@@ -12,7 +12,7 @@ from moorage.daemons import audit
 from moorage.daemons.node import processes
 from moorage.daemons.node.images.source import User
 from moorage.daemons.node.tiers.child import Child
-from moorage.daemons.node.tiers.holders import MAX_PER_JOB, Holders
+from moorage.daemons.node.tiers.holders import Holders
 from moorage.daemons.node.tiers.orders import Findings, Orders, Step
 from moorage.daemons.node.tiers.records import Input, Records, Standing, Use
 from moorage.daemons.node.tiers.summary import summary
@@ -29,6 +29,8 @@ _HOLD_S = 10
 _KEEP_S = 120
 # Each is a message to the planner.
 _REPORT_S = 5
+# Of a job's inputs. Those that are too many to hold are still named in its summary.
+_MAX_NAMED = 64
 
 
 class Service:
@@ -134,7 +136,7 @@ class Service:
             return
         held = self._standing(step.job).inputs
         fresh = {each.path: each for each in inputs if all(each.path != h.path for h in held)}
-        if added := list(fresh.values())[: MAX_PER_JOB - len(held)]:
+        if added := list(fresh.values())[: _MAX_NAMED - len(held)]:
             held += added
             self._summaries.pop(step.job, None)
             self.tend()
@@ -181,7 +183,8 @@ class Service:
 
     def _keep(self, job: int) -> None:
         standing = self._standing(job)
-        text = summary(self._node, standing, self._enforces, self._holders.sayings(job))
+        sayings = self._holders.sayings(job, standing.inputs if self._enforces else ())
+        text = summary(self._node, standing, self._enforces, sayings)
         if text != self._summaries.get(job):
             self._records.keep(job, standing, text)
             self._summaries[job] = text

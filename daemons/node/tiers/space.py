@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from bisect import bisect
 from collections import Counter
 from pathlib import Path
 
@@ -38,7 +39,8 @@ class Space:
     def __init__(self, pid: int, owner: Step | Holder) -> None:
         self.pid, self.owner = pid, owner
         self.started = processes.started(pid)
-        self._mappings = Mappings(pid, isinstance(owner, Holder))
+        self._mappings = Mappings(pid, isinstance(owner, Holder), owner.kind)
+        self._holders: Counter[bytes] = Counter()
         self._layout: tuple[list[int], list[Mapping]] = ([], [])
         self._refreshed_at, self._measured_from = time.monotonic(), _measured_from(owner)
         self._rss_bytes = self._located_rss_bytes = self._cursor = 0
@@ -59,18 +61,20 @@ class Space:
     def present(self) -> Mask:
         return np.asarray(self._where.max(axis=1, initial=-1) >= 0)
 
-    def refresh(self, status: dict[bytes, list[bytes]], tiers: Tiers, taken: set[bytes]) -> None:
-        """`taken` has the files that an earlier holder places, and gains this one's."""
+    def refresh(self, status: dict[bytes, list[bytes]], tiers: Tiers, held: Counter[bytes]) -> None:
+        """`held` counts each file's holders, and gains this one. The first of them places it."""
         now = time.monotonic()
         elapsed_s, self._refreshed_at = now - self._refreshed_at, now
         self.weigh(status)
         cpus, allowed = processes.confines(status)
-        self._ladder = tiers.ladder(cpus, allowed)
+        self.cpus = cpus | processes.cpus_of_threads(self.pid)
+        self._ladder = tiers.ladder(self.cpus, allowed)
         self._allowed = frozenset(node for node in tiers.memories if node in allowed)
         mappings = self._mappings.ours()
         if isinstance(self.owner, Holder):
-            mappings = [each for each in mappings if each.file not in taken]
-            taken.update(each.file for each in mappings)
+            files, self._holders = [each.file for each in mappings], held
+            mappings = [each for each in mappings if each.file not in held]
+            held.update(files)
         self._lay_out(mappings)
         self._locate_some(elapsed_s)
 
@@ -101,16 +105,19 @@ class Space:
         self._still_until[blocks] = now + np.where(failed, np.maximum(wait_s, _RETRY_S), wait_s)
         self.locate(blocks)
 
+    def is_only_held(self, block: int) -> bool:
+        """Whether nobody but its holders has mapped this block's file."""
+        mappings = self._layout[1]
+        mapping = mappings[bisect(mappings, self.starts[block], key=lambda each: each.start) - 1]
+        return self._mappings.sharers.get(mapping.start, math.inf) <= self._holders[mapping.file]
+
     def has_ended(self) -> None:
         self._where[:] = -1
 
-    def held(self) -> Counter[int]:
-        """The bytes of its blocks, by node."""
-        _, nodes, sizes = self._pieces()
-        return Counter(dict(enumerate(np.bincount(nodes, sizes).astype(np.int64).tolist())))
-
     def bytes_by_node(self) -> Counter[int]:
-        return self.held() + self._mappings.other_bytes
+        _, nodes, sizes = self._pieces()
+        held = Counter(dict(enumerate(np.bincount(nodes, sizes).astype(np.int64).tolist())))
+        return held + self._mappings.other_bytes
 
     def occupant(self) -> Occupant:
         block, node, size_bytes = self._pieces()

@@ -7,6 +7,7 @@ that every huge page is hit. So each look starts it afresh on a few blocks.
 import contextlib
 import errno
 import os
+import resource
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,6 +45,8 @@ class Damon:
     def __init__(self, mark: int) -> None:
         self.spent_s, self._block_s, self._mark = 0.0, _FIRST_BLOCK_S, mark
         self._shape: list[int] = []
+        # Opening costs far more than writing. For each target, its regions' starts and ends.
+        self._edges: list[list[int]] = []
         try:
             self._folder = os.open(KDAMONDS, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
         except OSError:
@@ -83,6 +86,7 @@ class Damon:
         ]
 
     def close(self) -> None:
+        self._close_edges()
         with contextlib.suppress(OSError):
             if self._is_ours():
                 self._stop()
@@ -114,21 +118,16 @@ class Damon:
     def _aim(self, probes: Sequence[Probe], sleep_us: int) -> None:
         shape, targets = [len(probe.starts) for probe in probes], f"{_CONTEXT}/targets"
         if shape != self._shape:
+            self._close_edges()
             self._write(f"{targets}/nr_targets", len(probes))
             for index, count in enumerate(shape):
                 self._write(f"{targets}/{index}/regions/nr_regions", count)
-            self._shape = shape
+            self._shape, self._edges = shape, [[] for _ in shape]
         for index, probe in enumerate(probes):
             self._write(f"{targets}/{index}/pid_target", probe.pid)
-            regions = os.open(f"{targets}/{index}/regions", os.O_PATH, dir_fd=self._folder)
             # Regions that do not touch are never merged.
-            ranges = zip(probe.starts.tolist(), (probe.ends - PAGE_BYTES).tolist(), strict=True)
-            try:
-                for region, (start, end) in enumerate(ranges):
-                    _put(regions, b"%d/start" % region, b"%d" % start)
-                    _put(regions, b"%d/end" % region, b"%d" % max(end, start + PAGE_BYTES))
-            finally:
-                os.close(regions)
+            ends = np.maximum(probe.ends - PAGE_BYTES, probe.starts + PAGE_BYTES)
+            self._put_edges(index, np.column_stack([probe.starts, ends]).ravel().tolist())
         # With no more allowed, none is split.
         for bound in ("min", "max"):
             self._write(f"{_CONTEXT}/monitoring_attrs/nr_regions/{bound}", max(3, sum(shape)))
@@ -137,6 +136,27 @@ class Damon:
         # From Linux 6.7, results are of the latest trials, and need not wait for an aggregation.
         with contextlib.suppress(FileNotFoundError):
             self._write(f"{_SCHEME}/apply_interval_us", sleep_us)
+
+    def _put_edges(self, target: int, addresses: list[int]) -> None:
+        kept = self._edges[target]
+        for fd, address in zip(kept, addresses, strict=False):
+            os.write(fd, b"%d" % address)
+        spare = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 - sum(map(len, self._edges))
+        regions = os.open(f"{_CONTEXT}/targets/{target}/regions", os.O_PATH, dir_fd=self._folder)
+        try:
+            for count, index in enumerate(range(len(kept), len(addresses))):
+                name = (b"%d/end" if index % 2 else b"%d/start") % (index // 2)
+                kept.append(fd := os.open(name, os.O_WRONLY, dir_fd=regions))
+                os.write(fd, b"%d" % addresses[index])
+                if count >= spare:
+                    os.close(kept.pop())
+        finally:
+            os.close(regions)
+
+    def _close_edges(self) -> None:
+        while self._edges:
+            for fd in self._edges.pop():
+                os.close(fd)
 
     def _sample(self, count: int, sleep_s: float, flush: Flush) -> float:
         """Returns the length of a window as it turned out."""
