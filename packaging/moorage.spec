@@ -8,6 +8,8 @@
 %global debug_package %{nil}
 %global __os_install_post %{nil}
 %global _build_id_links none
+# Or rpmbuild spends most of its time guessing the type of each file.
+%global _use_internal_dependency_generator 0
 %global _binary_payload w3.zstdio
 
 Name:           moorage
