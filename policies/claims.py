@@ -14,6 +14,8 @@ Sizes = NDArray[np.int64]
 
 # A piece gives way only to one that is surely this much hotter.
 HYSTERESIS = 1.5
+# Cool pieces gain little by changing places, and their heat is the least certain.
+_COOL_HYSTERESIS = 4
 # Of a bandwidth process's bytes: how far a node's part may be from its proportion.
 _TOLERANCE = 0.04
 
@@ -76,6 +78,7 @@ def claims(occupant: Occupant, upper: int, level: int, tiers: Tiers) -> Claims:
     # What has not been measured has the benefit of the doubt.
     in_use = np.concatenate([(heat.low[held] > 0) | np.isinf(heat.high[held]), wanted >= 0])
     want = np.where(in_use & (strength >= heat.hot), Want.HOT, Want.COOL)
+    strength[: len(held)][want[: len(held)] == Want.COOL] *= _COOL_HYSTERESIS / HYSTERESIS
     return _claims(np.concatenate([resident, outside]), want, strength)
 
 

@@ -28,7 +28,7 @@ _CHANGE = 1.5
 _NEW_PHASE = 0.1
 # A hot block gets at least this much of an even share of its process's accesses.
 _HOT = 0.5
-_SATURATED, _FAINT = 0.9, 0.6
+_SATURATED, _FAINT, _BUSY, _SOME = 0.9, 0.6, 0.2, 0.1
 # Neighbours speak for unseen blocks if they differ this much less often than by chance.
 _COHERENT = 0.25
 _LEAST_SAMPLE, _LEAST_HOT = 32, 8
@@ -159,6 +159,9 @@ def next_window(window_s: float, look: Look, fits: float) -> float:
     saturated = float(np.mean(shares >= _SATURATED))
     if saturated > min(fits, 0.5):
         return window_s / (4 if np.mean(shares == 1) > 0.9 else 2)
+    # Saturated blocks are underrated, so that busy ones beside them would pass for hot.
+    if saturated > _SOME and np.mean(shares[shares < _SATURATED]) > _BUSY:
+        return window_s / 2
     if not is_faint(look):
         return window_s
     # Straight to where the hottest are no longer faint.

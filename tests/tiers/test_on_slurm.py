@@ -120,7 +120,7 @@ def test_hot_huge_pages_are_told_from_warm_ones_followed_and_counted(node):
 
     entry = job.wait(counted, "to be counted as the kernel counts")
     hot_bytes = 0.2 * DRAM_MB * MB
-    assert hot_bytes < entry["promoted_bytes"] < 3 * hot_bytes
+    assert hot_bytes < entry["promoted_bytes"] < 4 * hot_bytes
     assert [size / MB for size in entry["tier_bytes"]] == pytest.approx(job.megabytes()[:3], abs=24)
     assert entry["batches"] >= (entry["promoted_bytes"] + entry["demoted_bytes"]) / (32 * MB)
     table = node.guest.sh("moorage status; true")

@@ -6,7 +6,7 @@ import numpy as np
 
 from moorage.daemons.node.tiers import sampler
 from moorage.daemons.node.tiers.pages import BLOCK_BYTES
-from moorage.daemons.node.tiers.sources.source import TRIALS, Reading, UnusableError
+from moorage.daemons.node.tiers.sources.source import TRIALS, Reading, UnusableError, of_live_trials
 from moorage.policies.heat import Heat
 
 
@@ -63,3 +63,14 @@ def test_a_source_is_kept_until_a_better_one_comes_free(monkeypatch):
     free.append(True)
     looker.prepare([], 0.4, "auto", 1)
     assert (looker.source_name, worse.is_closed) == ("damon", True)
+
+
+def test_windows_that_a_job_slept_through_hide_no_saturation():
+    draws, scale = np.random.default_rng(0), np.ones(256, np.float32)
+    chances = np.where(np.arange(256) % 5 == 0, 1, 0.5)
+    slept = of_live_trials(draws.binomial(20, chances).astype(np.float32), scale)
+    assert set(slept.hits[::5]) == {TRIALS}
+    assert set(slept.scale) == {20 / TRIALS}
+    for chance in (0.02, 0.2, 0.6, 0.8):
+        hits = draws.binomial(TRIALS, chances * chance).astype(np.float32)
+        assert np.array_equal(of_live_trials(hits, scale).hits, hits)

@@ -31,6 +31,8 @@ from moorage.policies.placement import is_filling, plan
 _TICK_S = 0.25
 _CENSUS_S = 2
 _FINDINGS_S = 2
+# Between rounds that find nothing to do or to look at.
+_UNWATCHED_S = 1
 # Then it plans afresh.
 _MOVING_S = 2
 _BACKLOG_S = 15
@@ -62,8 +64,8 @@ class Placer:
         self._counted_at = self._told_at = self._due_at = self._looked_at = self._clear_at = 0.0
         self._orders: Orders | None = None
         self._owes_headroom = False
-        # A look mostly waits, so pages move meanwhile.
-        self._cpus = os.sched_getaffinity(0)
+        # A look mostly waits, so pages move meanwhile if there is a CPU to spare.
+        self._cpus = self._spare_cpus = os.sched_getaffinity(0)
         self._looker = ThreadPoolExecutor(1, initializer=_run_on, initargs=(self._cpus,))
         self._look: Future[Sighting] | None = None
 
@@ -79,7 +81,9 @@ class Placer:
             return 0
         # While all is calm it spends what it may, or half of that until it has saved up again.
         thrift = 1 if self._cpu.left > orders.cpu * _SAVED_S / 2 else 2
-        self._due_at = time.monotonic() + (thrift / orders.cpu - 1) * (left_s - self._cpu.left)
+        rest_s = (thrift / orders.cpu - 1) * (left_s - self._cpu.left)
+        is_watching = time.monotonic() < self._looked_at + _CENSUS_S
+        self._due_at = time.monotonic() + max(rest_s, 0 if is_watching else _UNWATCHED_S)
         return _TICK_S
 
     def findings(self, orders: Orders) -> Findings | None:
@@ -101,9 +105,11 @@ class Placer:
         if time.monotonic() > self._counted_at + _CENSUS_S:
             self._census.take(orders)
             self._counted_at = time.monotonic()
-            # A job that has lost its CPU to the moving shows a look nothing.
+            # A job that has lost its CPU to the placer shows a look nothing.
             measured = (space.cpus for space in self._census.spaces if space.is_measured)
-            _run_on(self._cpus.difference(*measured) or self._cpus)
+            self._spare_cpus = self._cpus.difference(*measured)
+            _run_on(self._spare_cpus or self._cpus)
+            _rank_session(_NICE if self._spare_cpus else 0)
         spaces, room = self._census.spaces, room_by_node()
         occupants = [space.occupant() for space in spaces]
         budget = self._budget(orders, occupants)
@@ -119,6 +125,8 @@ class Placer:
         has_backlog = planned_bytes > 0.9 * budget > 0
         if not self._look and time.monotonic() > self._looked_at + _BACKLOG_S * has_backlog:
             self._start_look(orders, occupants, room)
+        if self._look and not self._spare_cpus:
+            wait([self._look])
         if orders.enforce:
             moving_from_s = time.thread_time()
             tried_bytes = self._mover.carry_out(moves, spaces, orders.tiers, _MOVING_S)
@@ -179,14 +187,19 @@ def _run_on(cpus: set[int]) -> None:
         os.sched_setaffinity(0, cpus)
 
 
+def _rank_session(nice: int) -> None:
+    """Where the scheduler groups processes by session, their own priority counts only within it."""
+    with contextlib.suppress(OSError):
+        if os.getsid(0) == os.getpid():
+            Path("/proc/self/autogroup").write_text(str(nice))
+
+
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s placer: %(message)s")
     with contextlib.suppress(PermissionError):
         os.setpriority(os.PRIO_PROCESS, 0, _NICE)
-    # Where the scheduler groups processes by session, a priority counts only within that.
     with contextlib.suppress(OSError):
         os.setsid()
-        Path("/proc/self/autogroup").write_text(str(_NICE))
     # DAMON is aimed through two files a block.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

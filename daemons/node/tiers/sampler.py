@@ -231,5 +231,7 @@ def _learn(lane: _Lane, probe: Probe, reading: Reading, fits: float) -> bool:
     lane.lull_since = None
     space.heat, changed = heat.learn(space.heat, look, now)
     lane.drifts, lane.is_faint = changed > _DRIFTING, heat.is_faint(look)
-    lane.window_s = heat.next_window(lane.window_s, look, fits)
+    # After the first, a faint look may only have found the job held up.
+    most_s = math.inf if lane.looks == 1 else 2 * lane.window_s
+    lane.window_s = min(heat.next_window(lane.window_s, look, fits), most_s)
     return was_eager or lane.is_eager(among)

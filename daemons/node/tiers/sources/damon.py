@@ -23,6 +23,7 @@ from moorage.daemons.node.tiers.sources.source import (
     Reading,
     UnusableError,
     capacity_at,
+    of_live_trials,
 )
 from moorage.daemons.node.tiers.sources.tlb import Flush
 
@@ -81,7 +82,9 @@ class Damon:
             raise UnusableError(f"DAMON failed: {error}") from None
         parts = np.split(hits, np.cumsum([len(probe.starts) for probe in probes])[:-1])
         return [
-            Reading(part, np.full_like(part, (1 if probe.is_huge else PAGES_A_BLOCK) / real_s))
+            of_live_trials(
+                part, np.full_like(part, (1 if probe.is_huge else PAGES_A_BLOCK) / real_s)
+            )
             for probe, part in zip(probes, parts, strict=True)
         ]
 
@@ -171,7 +174,8 @@ class Damon:
                 until = time.monotonic() + (TRIALS + 1 - passes) * window_s
                 while (flushed_at := time.monotonic()) < until:
                     flush()
-                    time.sleep(max(0, flushed_at + window_s - time.monotonic()))
+                    # The job may be waiting for this very CPU.
+                    time.sleep(max(window_s / 2, flushed_at + window_s - time.monotonic()))
                 # It sleeps once a pass.
                 passes = int(processes.status_of(pid)[b"voluntary_ctxt_switches"][0])
             cycle_s, pass_s = (time.monotonic() - began) / passes, _cpu_s(pid) / passes / 2

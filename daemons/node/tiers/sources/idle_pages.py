@@ -17,6 +17,7 @@ from moorage.daemons.node.tiers.sources.source import (
     Reading,
     UnusableError,
     capacity_at,
+    of_live_trials,
 )
 from moorage.daemons.node.tiers.sources.tlb import Flush
 from moorage.policies.heat import Mask
@@ -57,7 +58,7 @@ class IdlePages:
         self._block_s = (self._block_s + busy_s / TRIALS / max(len(frames), 64)) / 2
         scale = (np.where(is_huge, 1, PAGES_A_BLOCK) * TRIALS / real_s).astype(np.float32)
         edges = np.cumsum([len(probe.starts) for probe in probes])[:-1]
-        return list(map(Reading, np.split(hits, edges), np.split(scale, edges)))
+        return list(map(of_live_trials, np.split(hits, edges), np.split(scale, edges)))
 
     def close(self) -> None:
         os.close(self._bitmap)

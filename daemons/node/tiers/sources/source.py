@@ -15,6 +15,7 @@ TRIALS = 32
 PAGES_A_BLOCK = BLOCK_BYTES // PAGE_BYTES
 # Fewer would say too little of a change, and more would take long to set up.
 _LEAST_BLOCKS, _MOST_BLOCKS = 64, 4096
+_CROWD, _CROWD_SHARE, _LEAST_LIVE = 10, 0.1, 8
 
 
 class UnusableError(Exception):
@@ -54,6 +55,18 @@ class Source(Protocol):
         """None for a process of which it has learnt nothing."""
 
     def close(self) -> None: ...
+
+
+def of_live_trials(hits: Floats, scale: Floats) -> Reading:
+    """Leaves out the windows that a process has slept through, which would hide saturation.
+
+    Chance spreads the counts. If many stop at one ceiling, it ran in only that many windows.
+    """
+    live = float(hits.max(initial=0))
+    crowd = max(_CROWD, _CROWD_SHARE * len(hits))
+    if live < _LEAST_LIVE or np.count_nonzero(hits >= live - 1) < crowd:
+        return Reading(hits, scale)
+    return Reading(hits * np.float32(TRIALS / live), scale * np.float32(live / TRIALS))
 
 
 def capacity_at(window_s: float, block_s: float) -> int:
