@@ -13,12 +13,14 @@ ROOT = Path(__file__).resolve().parent.parent
 
 def wait_for(condition, what, timeout_s=60):
     """Poll until `condition()` is true, and return its value."""
-    began = time.monotonic()
+    began = asked_at = time.monotonic()
     while not (value := condition()):
         waited_s = time.monotonic() - began
         assert waited_s < timeout_s, f"waited {timeout_s} s for {what}"
-        # Many conditions run a command, so a long wait asks less often.
-        time.sleep(min(0.25, max(0.05, waited_s / 20)))
+        # Many conditions run a command, so a long wait, or a busy machine, asks less often.
+        took_s = time.monotonic() - asked_at
+        time.sleep(max(0.05, min(0.25, waited_s / 20), min(0.75, 3 * took_s)))
+        asked_at = time.monotonic()
     return value
 
 

@@ -3,10 +3,8 @@
 The firmware's tables describe the tiers, and the emulator slows none of them.
 """
 
-import contextlib
 import ctypes
 import json
-import os
 import shlex
 import shutil
 import signal
@@ -141,10 +139,6 @@ def _prepare(libc):
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # The guest's clock runs on while it waits for a CPU, which would spoil its sampling.
     libc.nice(-10)
-    # Where the scheduler groups processes by session, that counts only within one.
-    with contextlib.suppress(OSError):
-        os.setsid()
-        Path("/proc/self/autogroup").write_text("-10")
 
 
 def _numa(memories, hmat, parallel):

@@ -97,9 +97,9 @@ def test_deadline_that_cannot_be_met_is_said_at_once_and_the_job_starts_when_it_
     victim = cluster.sleeper("-N2")
     urgent = cluster.urgent(within="1s").wait_why("its deadline cannot be met")
 
+    assert cluster.json("status")["urgent"][0]["state"] == "late"
     assert untouched(victim)
     assert f"job {victim.id} is protected: it has run for less than 12 s" in urgent.why
-    assert cluster.json("status")["urgent"][0]["state"] == "late"
     assert "after its deadline" in urgent.wait("COMPLETED").wait_why("started on").why
 
 
