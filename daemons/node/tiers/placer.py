@@ -80,7 +80,7 @@ class Placer:
         if self._round(orders):
             return 0
         # While all is calm it spends what it may, or half of that until it has saved up again.
-        thrift = 1 if self._cpu.left > orders.cpu * _SAVED_S / 2 else 2
+        thrift = 1 if self._has_saved(orders) else 2
         rest_s = (thrift / orders.cpu - 1) * (left_s - self._cpu.left)
         is_watching = time.monotonic() < self._looked_at + _CENSUS_S
         self._due_at = time.monotonic() + max(rest_s, 0 if is_watching else _UNWATCHED_S)
@@ -142,7 +142,13 @@ class Placer:
         if self._look and (self._look.done() or not has_more):
             has_learnt, self._look = self._sampler.learn(self._look.result()), None
         self._cpu.left -= self._spent_s() - began_s
-        return tried_bytes > 0 or has_learnt
+        # Looking again at what is known must leave enough for the next change.
+        return tried_bytes > 0 or (
+            has_learnt and (self._has_saved(orders) or self._sampler.is_blind)
+        )
+
+    def _has_saved(self, orders: Orders) -> bool:
+        return self._cpu.left > orders.cpu * _SAVED_S / 2
 
     def _clear_cache(self, orders: Orders) -> None:
         if (began := time.monotonic()) > self._clear_at:

@@ -59,6 +59,13 @@ class _Lane:
     def blocks(self) -> Mask:
         return np.asarray(self.space.present & (self.space.is_huge == self.is_huge))
 
+    @property
+    def is_blind(self) -> bool:
+        blocks = self.blocks
+        return bool(
+            np.count_nonzero(self.space.heat.trials[blocks] == 0) > _UNSETTLED * len(blocks)
+        )
+
     def is_eager(self, blocks: Mask) -> bool:
         enough = TRIALS * (_FAINT_ENOUGH if self.is_faint else 1)
         few = np.count_nonzero(self.space.heat.trials[blocks] <= enough)
@@ -86,6 +93,11 @@ class Sampler:
     @property
     def spent_s(self) -> float:
         return self._closed_s + (self._source.spent_s if self._source else 0)
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether some process has arrived or changed, and much of it has not been seen since."""
+        return any(lane.is_blind for lane in self._lanes.values())
 
     def prepare(
         self, spaces: Sequence[Space], fits: float, wanted: str, mark: int
