@@ -87,10 +87,12 @@ class Job:
         self.wait(lambda: self.lines()[3:] and self.share(node) >= least, f"to get {least:.0%}")
 
     def status(self):
-        """Its entry in `moorage status`."""
-        return next(
-            (job for job in self.node.guest.status()["memory"] if job["id"] == self.id), None
-        )
+        """Its entry in `moorage status`, which lags some seconds behind the node."""
+
+        def entries():
+            return [job for job in self.node.guest.status()["memory"] if job["id"] == self.id]
+
+        return self.wait(entries, "to be reported")[0]
 
     def end(self):
         self.node.guest.run(f"scancel {self.id}")

@@ -97,7 +97,7 @@ def test_mem_bind_mbind_and_cpusets_are_respected(node):
     # This one shows that the placer has been at work meanwhile.
     free = node.workload("capacity", "40 idle=1 start=0")
     free.wait(lambda: shares(free) == [0, 0, 1], "to be moved")
-    assert free.wait(lambda: (free.status() or {}).get("demoted_bytes"), "to be counted") == 40 * MB
+    free.wait(lambda: free.status()["demoted_bytes"] == 40 * MB, "to be counted")
 
     assert (shares(bound), shares(own), shares(confined)) == ([1, 0, 0], [0, 1, 0], [1, 0, 0])
     assert sum(confined.status()["failed_bytes"].values()) == 0
