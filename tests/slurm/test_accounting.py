@@ -127,6 +127,9 @@ def test_trace_reads_the_manuals_sacct_line_and_json_with_each_run_of_a_victim(s
     script = 'sleep 1.1; echo up; [ "$SLURM_RESTART_COUNT" ] || srun sleep 3000'
     victim = cluster.sbatch(script, "-N2", "-t9", "--qos=scavenger", "-Ja|b", user=STUDENT)
     victim.wait_log("up")
+    # Slurm tells slurmdbd of new jobs every 5 s, and can lose the start of one requeued before.
+    name = ("sacct", "-aXnP", f"-j{victim.id}", "-oJobName")
+    wait_for(lambda: "a|b" in cluster.out(*name), "slurmdbd to hear of the victim")
     cluster.out("scancel", cluster.sbatch("true", user=STUDENT).id)
     cluster.urgent(script="sleep 1.1", user=SCIENTIST).wait("COMPLETED")
     victim.wait("COMPLETED")
