@@ -308,7 +308,8 @@ def _listens(port: int) -> bool:
 def _claim_ports(count: int) -> dict[int, socket.socket]:
     """Free ports, each with a claim that keeps other sandboxes off it while it is not bound."""
     claims: dict[int, socket.socket] = {}
-    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+    first = random.SystemRandom().randrange(len(_PORTS))
+    for port in (*_PORTS[first:], *_PORTS[:first]):
         claim = socket.socket(socket.AF_UNIX)
         try:
             claim.bind(f"\0moorage-sandbox-port-{port}")

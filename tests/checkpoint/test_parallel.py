@@ -27,6 +27,7 @@ def bytes_by_rank(checkpoint):
 
 
 @pytest.mark.lasts(80)
+@pytest.mark.thorough
 def test_training_goes_on_at_a_smaller_and_a_larger_world_size(tmp_path, start):
     """One test for all layouts, since starting the ranks is most of its time."""
     alone, saved = Training(None, seed=0), {}

@@ -105,6 +105,7 @@ def snakemake(tmp_path):
     return tmp_path / "venv" / "bin" / "snakemake"
 
 
+@pytest.mark.thorough
 def test_snakemake_profile_survives_a_preemption(snakemake, image, cluster, folder, tmp_path):
     argv = [snakemake, "--profile=profile", "--slurm-init-seconds-before-status-checks=1"]
     argv += ["--config", f"image={image}", "members=2"]

@@ -27,6 +27,7 @@ def test_sigkill_at_every_step_changes_no_bit(run):
     assert_survives_kills(run, 1)
 
 
+@pytest.mark.thorough
 def test_sigkill_of_two_ddp_ranks_changes_no_bit(run):
     assert_survives_kills(run, 2, ranks=2)
 

@@ -24,6 +24,7 @@ def program():
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.thorough
 def test_resume_is_bit_equal_with(run, case):
     assert_survives_kills(run, 2, **CASES[case])
 

@@ -46,6 +46,7 @@ def test_deb_installs_runs_upgrades_and_purges_in_a_clean_debian(system):
 
 
 @pytest.mark.lasts(45)
+@pytest.mark.thorough
 def test_rpm_builds_and_names_its_slurm(tmp_path):
     require(shutil.which("rpmbuild") and shutil.which("sbatch"), "rpmbuild and Slurm")
     package = run(ROOT / "packaging" / "build", "rpm", tmp_path).splitlines()[-1]

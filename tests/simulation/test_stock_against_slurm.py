@@ -96,7 +96,7 @@ def spans(names, first):
     return [Span(1, int(name[1:]) - first) for name in NodeSet(names)]
 
 
-@pytest.mark.parametrize("policy", ["slurm", "youngest"])
+@pytest.mark.parametrize("policy", ["slurm", pytest.param("youngest", marks=pytest.mark.thorough)])
 @pytest.mark.lasts(35)
 def test_simulated_victims_are_real_slurms_on_30_random_clusters(start_cluster, policy):
     firsts = list(itertools.accumulate(SIZES, initial=1))

@@ -28,6 +28,7 @@ def findings(guest):
     return wait_for(written, "the placer to tell of its moves")[-1]
 
 
+@pytest.mark.thorough
 def test_site_corrects_a_kernel_that_sees_one_tier_and_pages_keep_to_their_socket(tmp_path):
     """T2, with neither HMAT nor a source of heat but writes."""
     require(can_boot("6.1"), "QEMU and a kernel for it")
