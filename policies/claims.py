@@ -7,13 +7,11 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage.policies.heat import Bounds, Floats, Indices, Mask
+from moorage.policies.heat import HYSTERESIS, Bounds, Floats, Indices, Mask
 from moorage.policies.tiers import Class, Ladder, Tiers
 
 Sizes = NDArray[np.int64]
 
-# A piece gives way only to one that is surely this much hotter.
-HYSTERESIS = 1.5
 # Cool pieces gain little by changing places, and their heat is the least certain.
 _COOL_HYSTERESIS = 4
 # Of a bandwidth process's bytes: how far a node's part may be from its proportion.

@@ -16,6 +16,8 @@ Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
+# A block gives way only to one that is surely this much hotter.
+HYSTERESIS = 1.5
 # Standard deviations in the bounds on a block's heat.
 _Z = 1.5
 # The weight that earlier trials keep at each new look.
@@ -138,11 +140,14 @@ def bounds(heat: Heat) -> Bounds:
     return Bounds(low, high, hot_from)
 
 
-def choose(heat: Heat, among: Mask, count: int, draws: np.random.Generator) -> Indices:
-    """Edges between hot and cold runs, then unknown blocks, then those seen longest ago."""
+def choose(
+    heat: Heat, among: Mask, is_fast: Mask, count: int, draws: np.random.Generator
+) -> Indices:
+    """Edges between hot and cold runs, unknown blocks, misplaced ones, and the longest unseen."""
     # Ties are drawn by lot, since a regular grid would fall in step with a strided program.
     order = np.where(heat.trials > 0, heat.seen_at, -2) + draws.random(len(among))
-    known, _, is_hot = _survey(heat)
+    known, hot_from, is_hot = _survey(heat)
+    order[_misplaced(heat, known[among[known]], is_fast, hot_from)[: count // 2]] = -1
     if len(known) < len(among) and _is_coherent(is_hot):
         gaps, left, right = _gaps(heat, known)
         edges = gaps[(is_hot[left] != is_hot[right]) & among[gaps]]
@@ -199,6 +204,18 @@ def _survey(heat: Heat) -> tuple[Indices, float, Mask]:
     rates = _estimate(heat.hits[known], heat.trials[known], heat.scale[known])
     hot_from = _HOT * float(rates.mean()) if rates.any() else float(np.finfo(np.float32).max)
     return known, hot_from, rates >= hot_from
+
+
+def _misplaced(heat: Heat, known: Indices, is_fast: Mask, hot_from: float) -> Indices:
+    """Pairs that would change places if the estimates were sure, the most unequal first."""
+    rates = np.zeros(len(is_fast), np.float32)
+    rates[known] = _estimate(heat.hits[known], heat.trials[known], heat.scale[known])
+    outside = known[~is_fast[known] & (rates[known] >= hot_from)]
+    outside = outside[np.argsort(-rates[outside])]
+    inside = known[is_fast[known]]
+    inside = inside[np.argsort(rates[inside])][: len(outside)]
+    pairs = np.column_stack([outside[: len(inside)], inside])
+    return pairs[rates[pairs[:, 0]] > HYSTERESIS * rates[pairs[:, 1]]].ravel()
 
 
 def _has_left(low: Floats, rates: Floats, look: Look, known: Mask) -> bool:

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moorage.policies import heat
-from moorage.policies.claims import HYSTERESIS
-from moorage.policies.heat import Heat, Look
+from moorage.policies.heat import HYSTERESIS, Heat, Look
 
 TRIALS = 32
 
@@ -15,13 +14,14 @@ class Watcher:
     def __init__(self, seed, count, window_s=0.001):
         self.draws, self.window_s = np.random.default_rng(seed), window_s
         self.heat, self.now = Heat.unknown(count), 0
+        self.is_fast = np.zeros(count, bool)
 
     def scattered(self, hot, cold):
         count = len(self.heat.hits)
         return np.where(self.draws.permutation(count) < count / 5, hot, cold)
 
     def look(self, rates, count=256):
-        blocks = heat.choose(self.heat, np.ones(len(rates), bool), count, self.draws)
+        blocks = heat.choose(self.heat, np.ones(len(rates), bool), self.is_fast, count, self.draws)
         hits = self.draws.binomial(TRIALS, -np.expm1(-rates[blocks] * self.window_s))
         scale = np.full(len(blocks), 1 / self.window_s, np.float32)
         return Look(blocks, hits.astype(np.float32), TRIALS, scale)
@@ -52,6 +52,24 @@ def test_hot_is_told_from_warm_however_saturated_or_faint_the_first_window_is(se
     rates = watcher.scattered(rate, rate / 36)
     watcher.watch(rates, 20)
     assert watcher.tells_apart(rates == rate) > 0.99
+
+
+@given(seeds)
+@settings(max_examples=30)
+def test_misplaced_blocks_are_looked_at_until_sure_and_the_rest_still_get_their_turn(seed):
+    watcher = Watcher(seed, 2048)
+    rates = watcher.scattered(150, 4)
+    hot, cold = (watcher.draws.permutation(np.flatnonzero(rates == r)) for r in (150, 4))
+    watcher.is_fast[hot[20:]] = watcher.is_fast[cold[:20]] = True
+    watcher.watch(rates, 4, 512, adapts=False)
+    assert watcher.heat.trials.all()
+    swept_at = watcher.now
+
+    watcher.watch(rates, 2, 512, adapts=False)
+    assert np.mean(watcher.heat.trials[hot[:20]] > 2 * TRIALS) > 0.5
+    assert np.mean(watcher.heat.trials[cold[:20]] > 2 * TRIALS) > 0.5
+    watcher.watch(rates, 4, 512, adapts=False)
+    assert (watcher.heat.seen_at > swept_at).all()
 
 
 @given(seeds, st.sampled_from([3, 300, 3000]))

@@ -34,7 +34,7 @@ class Space(SimpleNamespace):
         self.starts = np.arange(count) * BLOCK_BYTES
         self.ends, self.heat = self.starts + BLOCK_BYTES, Heat.unknown(count)
         self.present = self.is_huge = self.is_private = np.ones(count, bool)
-        self.pid, self.growing = 0, False
+        self.pid, self.growing, self.is_fast = 0, False, np.arange(count) < 0.4 * count
 
 
 def test_scattered_heat_of_a_large_node_is_found_in_few_rounds(monkeypatch):

@@ -162,7 +162,7 @@ class Sampler:
             decoy = (int(space.starts[first]), int(space.ends[last]))
         if 2 * others.sum() < among.sum():
             others = among
-        blocks = heat.choose(space.heat, others, count, self._draws)
+        blocks = heat.choose(space.heat, others, space.is_fast, count, self._draws)
         return Probe(space.pid, space.starts[blocks], space.ends[blocks], lane.is_huge, decoy)
 
     def _due(self, spaces: Sequence[Space]) -> list[tuple[_Lane, Mask, int]]:

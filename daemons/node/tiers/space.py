@@ -61,6 +61,11 @@ class Space:
     def present(self) -> Mask:
         return np.asarray(self._where.max(axis=1, initial=-1) >= 0)
 
+    @property
+    def is_fast(self) -> Mask:
+        """Whether most of each block lies in the fast tier that is nearest to the process."""
+        return np.asarray(np.isin(self._where, self._ladder[0]).mean(axis=1) > 0.5)
+
     def refresh(self, status: dict[bytes, list[bytes]], tiers: Tiers, held: Counter[bytes]) -> None:
         """`held` counts each file's holders, and gains this one. The first of them places it."""
         now = time.monotonic()
