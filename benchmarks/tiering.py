@@ -64,7 +64,9 @@ def node_of(contender: str, swap_mb: int = 0) -> Iterator[Node]:
         for path, value in SETTINGS[contender].items():
             guest.write(path, str(value))
         site = {"tiers": {"mode": "enforce", "set_weights": True}}
-        yield Node(guest, site, with_moorage=contender == "moorage")
+        yield (node := Node(guest, site, with_moorage=contender == "moorage"))
+        if contender == "moorage" and "Traceback" in (said := node.log()):
+            raise SystemExit(f"tiering.py: the node daemon or its placer has failed:\n{said}")
 
 
 def start(node: Node, contender: str, kind: str, words: str, uid: int = 5001) -> Job:

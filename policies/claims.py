@@ -76,8 +76,27 @@ def claims(occupant: Occupant, upper: int, level: int, tiers: Tiers) -> Claims:
     # What has not been measured has the benefit of the doubt.
     in_use = np.concatenate([(heat.low[held] > 0) | np.isinf(heat.high[held]), wanted >= 0])
     want = np.where(in_use & (strength >= heat.hot), Want.HOT, Want.COOL)
-    strength[: len(held)][want[: len(held)] == Want.COOL] *= _COOL_HYSTERESIS / HYSTERESIS
     return _claims(np.concatenate([resident, outside]), want, strength)
+
+
+def hottest_first(
+    made: Claims, user: Indices, size_bytes: Sizes, resident: Mask
+) -> tuple[NDArray[np.int8], Floats]:
+    """The wants and strengths of all processes' claims, once each user's are weighed together.
+
+    A process calls hot what is well used for its own pace. That settles how many of its user's
+    bytes are hot, and not which: they are the strongest, of whichever process.
+    """
+    want, strength = made.want.copy(), made.strength.copy()
+    by_heat = (want == Want.HOT) | (want == Want.COOL)
+    for each in np.unique(user[by_heat]):
+        own = np.flatnonzero(by_heat & (user == each))
+        own = own[np.lexsort((want[own], -strength[own]))]
+        sizes = size_bytes[own]
+        is_hot = np.cumsum(sizes) - sizes < sizes[want[own] == Want.HOT].sum()
+        want[own] = np.where(is_hot, Want.HOT, Want.COOL)
+    strength[resident & (want == Want.COOL)] *= _COOL_HYSTERESIS / HYSTERESIS
+    return want, strength
 
 
 def loads(held: Mapping[int, int], nodes: tuple[int, ...], tiers: Tiers) -> dict[int, float]:

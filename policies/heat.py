@@ -94,8 +94,11 @@ def is_lull(heat: Heat, look: Look) -> bool:
     return bool(look.hits.mean() < _LULL * expected)
 
 
-def learn(heat: Heat, look: Look, now: float) -> tuple[Heat, float]:
-    """The heat after a look, and the share of the known blocks in it that have changed."""
+def learn(heat: Heat, look: Look, among: Mask, now: float) -> tuple[Heat, float]:
+    """The heat after a look, and the share of the known blocks in it that have changed.
+
+    The look speaks only for the blocks that it was drawn `among`.
+    """
     blocks = look.blocks
     hits, trials, scale = heat.hits[blocks], heat.trials[blocks], heat.scale[blocks]
     low, high = _interval(hits, trials, scale)
@@ -112,7 +115,7 @@ def learn(heat: Heat, look: Look, now: float) -> tuple[Heat, float]:
     kept = np.where(alike & ~changed, _KEPT, 0)
     after = Heat(heat.hits.copy(), heat.trials.copy(), heat.scale.copy(), heat.seen_at.copy())
     if share >= _NEW_PHASE:
-        after, kept = Heat.unknown(len(heat.hits)), kept * 0
+        after, kept = forget(after, among), kept * 0
     after.hits[blocks] = hits * kept + look.hits
     after.trials[blocks] = total = trials * kept + look.trials
     after.scale[blocks] = (scale * trials * kept + look.scale * look.trials) / total

@@ -13,7 +13,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from moorage.policies.claims import Occupant, Want, claims, loads
+from moorage.policies.claims import Claims, Occupant, Want, claims, hottest_first, loads
 from moorage.policies.tiers import Tiers
 
 Reason = Literal["hot", "bandwidth", "capacity", "cold", "share", "headroom", "socket"]
@@ -235,6 +235,7 @@ def _queues(
     size = np.concatenate([each.size_bytes[made.piece] for each, made in found])
     resident = np.concatenate([each.node[made.piece] == node for each, made in found])
     stuck = np.concatenate([~each.movable[made.piece] for each, made in found])
+    want, strength = hottest_first(Claims(piece, want, strength), user, size, resident)
 
     # What a user's claims add up to, from the best down to each. What cannot move counts first.
     order = np.lexsort((~resident, -strength, want, ~stuck, user))

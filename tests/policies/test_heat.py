@@ -31,7 +31,7 @@ class Watcher:
         shares = []
         for _ in range(looks):
             look, self.now = self.look(rates, count), self.now + 2
-            self.heat, changed = heat.learn(self.heat, look, self.now)
+            self.heat, changed = heat.learn(self.heat, look, np.ones(len(rates), bool), self.now)
             self.window_s = heat.next_window(self.window_s, look, 0.4) if adapts else self.window_s
             shares.append(changed)
         return shares

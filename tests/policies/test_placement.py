@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from moorage.policies.allocation import allocation, weights_for
 from moorage.policies.claims import Occupant
-from moorage.policies.heat import Bounds
+from moorage.policies.heat import Bounds, Heat, bounds
 from moorage.policies.placement import plan
 from moorage.policies.tiers import Memory, Tiers
 
@@ -135,6 +135,26 @@ def test_blocks_that_are_only_a_little_hotter_change_nothing():
 
     assert moves(170) == 0
     assert moves(200) > 90
+
+
+def test_a_users_hottest_blocks_come_first_whichever_process_has_them():
+    def after(rate):
+        solver = occupant(1, "latency", [0] * 100, [1500] * 50 + [200] * 50)
+        helper = occupant(1, "latency", [1] * 40, [rate] * 40)
+        settle([solver, helper], three_tiers(100, 100, 100), headroom=0)
+        assert not solver.node[:50].any()
+        return fast(helper)
+
+    assert [after(rate) for rate in (10, 250, 500)] == [0, 0, 40]
+
+
+@given(st.integers(0, 1000), st.sampled_from([0.1, 0.25, 0.5]))
+@settings(max_examples=20)
+def test_chance_hits_on_evenly_used_blocks_move_next_to_nothing(seed, hits_a_look):
+    hits = np.random.default_rng(seed).poisson(hits_a_look, 2000).astype(np.float32)
+    seen = Heat(hits, np.full_like(hits, 32), np.ones_like(hits), np.zeros(2000))
+    job = replace(occupant(1, "latency", [0, 1] * 1000), heat=bounds(seen))
+    assert settle([job], three_tiers(1000, 2000, 10), headroom=0) <= 4
 
 
 def test_blocks_change_places_when_every_lower_tier_is_full():

@@ -19,7 +19,7 @@ from moorage.daemons.node.tiers.sources.source import (
 )
 from moorage.daemons.node.tiers.space import Space
 from moorage.policies import heat
-from moorage.policies.heat import Look, Mask
+from moorage.policies.heat import Indices, Look, Mask
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class Sampler:
         # Planning costs by the size of all memory, so a look must cover a fair part of that.
         capacity, due = source.capacity(window_s), sum(count for _, _, count in lanes)
         # It must not cover most, since pages move while the rest is looked at.
-        capacity = min(capacity, max(_SMALL_LOOK, 1 << round(math.log2(due / _LEAST_LOOKS))))
+        capacity = min(capacity, max(_SMALL_LOOK, 2 ** round(math.log2(due / _LEAST_LOOKS))))
         parts = max(1, min(due // _MOST_LOOKS // capacity, int(_LOOK_S / TRIALS / window_s)))
         left, aims = capacity * parts, []
         for lane, among, count in lanes:
@@ -216,14 +216,19 @@ def _decoy(space: Space, among: Mask, is_huge: bool, at_end: bool) -> tuple[int,
     """Its first and last block. Two take turns, so that each is measured, and few are disturbed."""
     blocks = np.flatnonzero(among)
     if is_huge:
-        # It must lie within one mapping.
-        runs = np.cumsum(np.r_[0, space.starts[1:] != space.ends[:-1]])[blocks]
-        blocks = blocks[runs == np.bincount(runs).argmax()]
-        blocks = blocks[-_HUGE_DECOY:] if at_end else blocks[:_HUGE_DECOY]
-        return int(blocks[0]), int(blocks[-1])
+        decoy = _longest_run(space, blocks)[:_HUGE_DECOY]
+        if at_end and len(rest := np.setdiff1d(blocks, decoy, assume_unique=True)):
+            decoy = _longest_run(space, rest)[-_HUGE_DECOY:]
+        return int(decoy[0]), int(decoy[-1])
     half = np.array_split(blocks, min(2, len(blocks)))[-at_end]
     hottest = int(half[np.argmax(space.heat.hits[half] / (space.heat.trials[half] + 1))])
     return hottest, hottest
+
+
+def _longest_run(space: Space, blocks: Indices) -> Indices:
+    """A decoy must lie within one mapping."""
+    runs = np.cumsum(np.r_[0, space.starts[1:] != space.ends[:-1]])[blocks]
+    return blocks[runs == np.bincount(runs).argmax()]
 
 
 def _learn(lane: _Lane, probe: Probe, reading: Reading, fits: float) -> bool:
@@ -241,9 +246,12 @@ def _learn(lane: _Lane, probe: Probe, reading: Reading, fits: float) -> bool:
         if now < lane.lull_since + _LULL_S:
             return was_eager
     lane.lull_since = None
-    space.heat, changed = heat.learn(space.heat, look, now)
+    space.heat, changed = heat.learn(space.heat, look, among, now)
     lane.drifts, lane.is_faint = changed > _DRIFTING, heat.is_faint(look)
     # After the first, a faint look may only have found the job held up.
     most_s = math.inf if lane.looks == 1 else 2 * lane.window_s
     lane.window_s = min(heat.next_window(lane.window_s, look, fits), most_s)
+    if not look.hits.any():
+        # Short windows cannot show that a process which has stopped is colder than others.
+        lane.window_s = max(lane.window_s, min(_FIRST_WINDOW_S[lane.is_huge], most_s))
     return was_eager or lane.is_eager(among)
