@@ -228,7 +228,7 @@ def _decoy(space: Space, among: Mask, is_huge: bool, at_end: bool) -> tuple[int,
 def _longest_run(space: Space, blocks: Indices) -> Indices:
     """A decoy must lie within one mapping."""
     runs = np.cumsum(np.r_[0, space.starts[1:] != space.ends[:-1]])[blocks]
-    return blocks[runs == np.bincount(runs).argmax()]
+    return np.compress(runs == np.bincount(runs).argmax(), blocks)
 
 
 def _learn(lane: _Lane, probe: Probe, reading: Reading, fits: float) -> bool:
