@@ -308,22 +308,41 @@ local function image_entry(image, job)
     end
 end
 
--- Slurm tries `prefer` in place of the job's constraint, so it must hold that too.
--- Returns the record's entry, by which a change of the constraint is steered too.
-local function steer(job, feature, field)
-    local own = filled(job.features)
-    if filled(job.prefer) or (own and own:find("[%[(*]")) then
-        slurm.log_user("moorage: --mem-tier leaves your own choice of nodes alone; "
-            .. "those that suit the class have the feature %s", feature)
-        return
-    elseif not (own and ("&" .. own .. "&"):find("&" .. feature .. "&", 1, true)) then
-        local wanted = own and own:find("|") and "(" .. own .. ")" or own
-        job[field] = wanted and wanted .. "&" .. feature or feature
-    end
-    return field .. "=" .. feature
+local function leave_unsteered(feature)
+    slurm.log_user("moorage: --mem-tier leaves your own choice of nodes alone; "
+        .. "those that suit the class have the feature %s", feature)
 end
 
-local function check_tier(text, job, partitions)
+-- Returns the record's entry, by which a change of the constraint is steered too.
+local function require_feature(job, feature)
+    local own = filled(job.features)
+    if filled(job.prefer) or (own and own:find("[%[(*]")) then
+        return leave_unsteered(feature)
+    elseif not (own and ("&" .. own .. "&"):find("&" .. feature .. "&", 1, true)) then
+        local wanted = own and own:find("|") and "(" .. own .. ")" or own
+        job.features = wanted and wanted .. "&" .. feature or feature
+    end
+    return "features=" .. feature
+end
+
+-- Slurm refuses or holds a job whose `prefer` no node can ever meet, and Lua sees no nodes.
+local function chooses_nodes(job)
+    return job.prefer or filled(job.features) or filled(job.req_nodes) or filled(job.exc_nodes)
+        or filled(job.reservation)
+end
+
+local function prefer_feature(job, feature)
+    if chooses_nodes(job) then
+        return leave_unsteered(feature)
+    elseif (most_nodes(job) or 1) > 1 or job.tres_per_job or job.tres_per_node then
+        slurm.log_user("moorage: --mem-tier prefers nodes with the feature %s; "
+            .. "if they can never hold this job, add --prefer=''", feature)
+    end
+    job.prefer = feature
+    return "prefer=" .. feature
+end
+
+local function check_tier(text, job, partitions, is_urgent)
     local class, tiers = text:lower(), policy and policy.tiers
     if not TIER_CLASSES[class] then
         refuse("mem-tier", text, "not a class; write latency, bandwidth, capacity or short")
@@ -332,7 +351,11 @@ local function check_tier(text, job, partitions)
             tiers and tiers.mode == "observe" and "only observes" or "has switched off")
     elseif tiers.features[class]
         and allows(tiers.partitions, job.partition or default_partition(partitions)) then
-        return steer(job, tiers.features[class], tiers.require and "features" or "prefer")
+        if tiers.require then
+            return require_feature(job, tiers.features[class])
+        elseif not is_urgent then -- The planner frees nodes whatever a job prefers.
+            return prefer_feature(job, tiers.features[class])
+        end
     end
 end
 
@@ -387,7 +410,7 @@ local function submit(job, partitions)
         check_inputs(flags["mem-input"], flags["mem-tier"])
     end
     if flags["mem-tier"] then
-        entries[#entries + 1] = check_tier(flags["mem-tier"], job, partitions)
+        entries[#entries + 1] = check_tier(flags["mem-tier"], job, partitions, flags.urgent)
     end
     set_record(job, entries[1] and "moorage/1:" .. table.concat(entries, ","))
 end
@@ -402,15 +425,14 @@ local function modify(change, job)
     if change.admin_comment and not change.admin_comment:find(RECORD) then
         set_record(change, record)
     end
-    for _, field in ipairs(change.features and { "features", "prefer" } or {}) do
-        local feature = record:match("[:,]" .. field .. "=([^,]+)")
-        if feature then
-            -- The old one holds the old constraint.
-            if field == "prefer" and not change.prefer then
-                change.prefer = ""
-            end
-            steer(change, feature, field)
-        end
+    local required = record:match("[:,]features=([^,]+)")
+    if required and change.features then
+        require_feature(change, required)
+    end
+    -- Slurm tries `prefer` in place of the constraint, and Lua can replace it but not clear it.
+    local preferred = record:match("[:,]prefer=([^,]+)")
+    if preferred and change.features and not change.prefer then
+        change.prefer = filled(change.features) or preferred
     end
     local urgent_s = tonumber(record:match("urgent=(%d+)") or "")
     local nodes = most_nodes(change)

@@ -1,15 +1,16 @@
 """--mem-tier at submit, and on this machine's nodes, which are told that they have one tier."""
 
+from tests.cluster import IN_ORDER
 from tests.daemons.admin import audit
 from tests.slurm_plugins.test_job_submit import refusal
 
 ONE_TIER = {"tiers": {"mode": "enforce"}, "tier_layout": [{"nodes": ["0"]}]}
 
 
-def with_features(start_cluster, **steering):
+def with_features(start_cluster, scheduler=None, **steering):
     features = {"NodeName=n1": "Features=old,small", "NodeName=n2": "Features=old,cxl"}
     site = ONE_TIER | {"tier_steering": {"capacity": "cxl", **steering}}
-    return start_cluster(site=site, slurm_conf=features)
+    return start_cluster(site=site, slurm_conf=features | (scheduler or {}))
 
 
 def node_of(cluster, *flags):
@@ -41,13 +42,28 @@ def test_job_prefers_the_nodes_that_suit_its_class_and_takes_others_if_they_are_
     cluster = with_features(start_cluster)
     assert node_of(cluster, "--mem-tier=latency") == "n1"
     assert node_of(cluster, "--mem-tier=capacity") == "n2"
-    assert node_of(cluster, "--mem-tier=capacity", "--constraint=old") == "n2"
-    changed = cluster.sbatch("echo $SLURMD_NODENAME", "--hold", "--mem-tier=capacity")
-    cluster.out("scontrol", "update", f"JobId={changed.id}", "Features=small")
-    cluster.out("scontrol", "release", changed.id)
-    assert changed.wait("COMPLETED").log.strip() == "n1"
     cluster.sleeper("--nodelist=n2", "--exclusive")
     assert node_of(cluster, "--mem-tier=capacity") == "n1"
+
+
+def test_preference_keeps_no_job_from_the_nodes_that_it_needs(start_cluster):
+    # Backfill would start a job before the main scheduler holds it for its preference.
+    cluster = with_features(start_cluster, IN_ORDER)
+    for own in ("--constraint=small", "--nodelist=n1", "--exclude=n2", "--prefer="):
+        assert node_of(cluster, "--mem-tier=capacity", own) == "n1"
+    too_large = cluster.run("sbatch", "--mem-tier=capacity", "--nodes=2", "--wrap=true")
+    assert too_large.returncode and "add --prefer=''" in too_large.stderr
+    assert node_of(cluster, "--mem-tier=capacity", "--nodes=2", "--prefer=") == "n1"
+    for change, node in [("Features=small", "n1"), ("Features=", "n2"), ("Comment=other", "n2")]:
+        changed = cluster.sbatch("echo $SLURMD_NODENAME", "--hold", "--mem-tier=capacity")
+        cluster.out("scontrol", "update", f"JobId={changed.id}", change)
+        cluster.out("scontrol", "release", changed.id)
+        assert changed.wait("COMPLETED").log.strip() == node, change
+    assert node_of(cluster, "--mem-tier=capacity", "--urgent=1m", "--time=1") == "n1"
+    held = cluster.sbatch("true", "--hold", "--mem-tier=capacity")
+    cluster.out("scontrol", "update", f"JobId={held.id}", "NumNodes=2", "Prefer=")
+    cluster.out("scontrol", "release", held.id)
+    held.wait("COMPLETED")
 
 
 def test_site_may_require_those_nodes_and_users_own_choices_stand(start_cluster):
