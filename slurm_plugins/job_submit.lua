@@ -334,10 +334,9 @@ end
 local function prefer_feature(job, feature)
     if chooses_nodes(job) then
         return leave_unsteered(feature)
-    elseif (most_nodes(job) or 1) > 1 or job.tres_per_job or job.tres_per_node then
-        slurm.log_user("moorage: --mem-tier prefers nodes with the feature %s; "
-            .. "if they can never hold this job, add --prefer=''", feature)
     end
+    slurm.log_user("moorage: --mem-tier prefers nodes with the feature %s; "
+        .. "if they can never hold this job, add --prefer=''", feature)
     job.prefer = feature
     return "prefer=" .. feature
 end
@@ -411,6 +410,10 @@ local function submit(job, partitions)
     end
     if flags["mem-tier"] then
         entries[#entries + 1] = check_tier(flags["mem-tier"], job, partitions, flags.urgent)
+        -- Slurm would try an empty preference in place of the constraint. Setting it unsets it.
+        if job.prefer == "" then
+            job.prefer = ""
+        end
     end
     set_record(job, entries[1] and "moorage/1:" .. table.concat(entries, ","))
 end

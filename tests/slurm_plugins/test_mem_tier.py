@@ -51,8 +51,10 @@ def test_preference_keeps_no_job_from_the_nodes_that_it_needs(start_cluster):
     cluster = with_features(start_cluster, IN_ORDER)
     for own in ("--constraint=small", "--nodelist=n1", "--exclude=n2", "--prefer="):
         assert node_of(cluster, "--mem-tier=capacity", own) == "n1"
-    too_large = cluster.run("sbatch", "--mem-tier=capacity", "--nodes=2", "--wrap=true")
-    assert too_large.returncode and "add --prefer=''" in too_large.stderr
+    assert node_of(cluster, "--mem-tier=capacity", "--prefer=", "--constraint=cxl") == "n2"
+    for size in ("--nodes=2", "--ntasks=2 --ntasks-per-node=1"):
+        too_large = cluster.run("sbatch", "--mem-tier=capacity", *size.split(), "--wrap=true")
+        assert too_large.returncode and "add --prefer=''" in too_large.stderr
     assert node_of(cluster, "--mem-tier=capacity", "--nodes=2", "--prefer=") == "n1"
     for change, node in [("Features=small", "n1"), ("Features=", "n2"), ("Comment=other", "n2")]:
         changed = cluster.sbatch("echo $SLURMD_NODENAME", "--hold", "--mem-tier=capacity")
@@ -81,3 +83,4 @@ def test_site_may_require_those_nodes_and_users_own_choices_stand(start_cluster)
     assert constraint("--constraint=old|cxl") == "(old|cxl)&cxl"
     assert constraint("--constraint=[old|cxl]") == "[old|cxl]"
     assert node_of(cluster, "--mem-tier=capacity", "--constraint=old|cxl") == "n2"
+    assert node_of(cluster, "--mem-tier=capacity", "--prefer=") == "n2"
