@@ -10,7 +10,7 @@ SPANK_SOURCES := $(wildcard slurm_plugins/spank/*.c)
 SIF_SOURCES := $(wildcard slurm_plugins/sif/*.c)
 export CC CPPFLAGS PYTHON
 
-.PHONY: deb rpm setup demo test test-24.11 lint system test-system test-setup venv
+.PHONY: deb rpm setup demo test test-24.11 lint system test-system test-setup guest-kernels venv
 .DELETE_ON_ERROR:
 
 setup: venv build/moorage.so build/moorage-sif
@@ -25,9 +25,8 @@ test-24.11: test-setup
 	scripts/on-debian-13 $(PYTEST) -m 'slurm and not one_release' $(ARGS)
 
 # The tests start thousands of Pythons, which may have been told to write no bytecode.
-test-setup: test-system setup
+test-setup: test-system setup guest-kernels
 	@scripts/setup-apptainer tests
-	@scripts/setup-guest
 	@$(BIN)/python -m compileall -q moorage daemons policies
 
 # The C is compiled with -O2, since some warnings need the optimiser.
@@ -50,6 +49,9 @@ system:
 
 test-system: system
 	@scripts/setup-system tests
+
+guest-kernels: test-system
+	@scripts/setup-guest
 
 venv: system
 	@scripts/setup-venv
