@@ -12,8 +12,6 @@ Objection = Literal["harmful", "latency", "memory"]
 
 # An estimate counts against a job only if it does so with this many of its errors added.
 _CONFIDENCE = 1.0
-# A pair that was never tried is valued this many errors higher, so that it is tried.
-_OPTIMISM = 0.5
 
 
 @dataclass(frozen=True)
@@ -67,18 +65,12 @@ def speeds_together(jobs: Sequence[Tenant], known: Estimates, errors: float = 0)
     return speeds
 
 
-def hoped_speed(kind: str, beside: str, known: Estimates) -> float:
-    """A kind that was never measured may never be, so there is nothing to gain from trying it."""
-    speed, error, _ = known.of(kind, beside)
-    return min(1, speed + _OPTIMISM * error) if known.knows(kind) and known.knows(beside) else speed
-
-
 def worth(jobs: Sequence[Tenant], known: Estimates, prices: Mapping[str, float]) -> float:
     """The priced work that a GPU does in a second."""
     speeds = []
     for at, job in enumerate(jobs):
         others = (*jobs[:at], *jobs[at + 1 :])
-        delay = sum(1 / hoped_speed(job.kind, other.kind, known) - 1 for other in others)
+        delay = sum(1 / known.hopes.item(known.cell(job.kind, other.kind)) - 1 for other in others)
         speeds.append(1 / (1 + delay))
     return sum(prices[job.kind] * speed for job, speed in zip(jobs, speeds, strict=True))
 

@@ -7,6 +7,7 @@ what kinds that behave like the two did together (a Gaussian process). Kinds are
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Numbers = NDArray[np.intp]
+# For each measured pair, the number of the job's kind and of its neighbour's.
+Cells = tuple[Numbers, Numbers]
 
 MOST_PAIRS = 20_000
 # Comparing kinds takes cubic time. Any further ones are estimated from their own two effects.
@@ -30,7 +34,11 @@ _LEAST_SPEED = 0.01
 # The share of what the two effects leave unexplained that is a pair's own, and that no similar
 # pair reveals. Running out of memory is of that sort.
 _OWN_SHARE = 0.2
-_SWEEPS = 8
+# How far one measurement is moved towards its estimate.
+_CORRECTION = 0.5
+# In errors.
+_OPTIMISM = 0.5
+_SWEEPS = 6
 _SOLVER_STEPS = 12
 
 
@@ -52,6 +60,33 @@ class Estimate(NamedTuple):
     measured: bool
 
 
+@dataclass(frozen=True, eq=False)
+class Estimates:
+    """Tables by job and neighbour. Their last place stands for every kind that is not in play."""
+
+    places: Mapping[str, int]
+    speeds: Floats
+    errors: Floats
+    measured: NDArray[np.bool_]
+    ever_measured: NDArray[np.bool_]
+
+    def cell(self, kind: str, beside: str) -> tuple[int, int]:
+        return self.places.get(kind, -1), self.places.get(beside, -1)
+
+    def of(self, kind: str, beside: str) -> Estimate:
+        cell = self.cell(kind, beside)
+        return Estimate(self.speeds.item(cell), self.errors.item(cell), self.measured.item(cell))
+
+    @cached_property
+    def hopes(self) -> Floats:
+        """Higher where little is known, so that such pairs are tried.
+
+        A kind that was never measured may never be, so there is nothing to gain from trying it.
+        """
+        learnable = np.outer(self.ever_measured, self.ever_measured)
+        return np.minimum(1, self.speeds + _OPTIMISM * self.errors * learnable)
+
+
 def learn(pairs: Pairs, kind: str, beside: str, speed: float) -> Pairs:
     """Takes in one measurement. Beyond MOST_PAIRS, forgets the pair measured longest ago."""
     if not math.isfinite(speed) or speed < 0:
@@ -66,73 +101,71 @@ def learn(pairs: Pairs, kind: str, beside: str, speed: float) -> Pairs:
     return learned
 
 
-class Estimates:
-    """Answers for any two kinds, and best for the first of those `in_play`."""
+def estimate(pairs: Pairs, in_play: Iterable[str]) -> Estimates:
+    kinds = {kind: at for at, kind in enumerate(dict.fromkeys(in_play))}
+    names = list(chain.from_iterable(pairs))
+    # The kinds in play come first, then one that stands for any other, then the rest.
+    playing = len(kinds) + 1
+    others = (kind for kind in dict.fromkeys(names) if kind not in kinds)
+    number = kinds | {kind: at for at, kind in enumerate(others, playing)}
+    numbers = np.fromiter(map(number.__getitem__, names), np.intp, len(names))
+    cells, size = (numbers[::2], numbers[1::2]), len(number) + 1
+    speeds = np.maximum([each.speed for each in pairs.values()], _LEAST_SPEED)
+    counts = np.minimum([each.count for each in pairs.values()], _MEMORY)
 
-    def __init__(self, pairs: Pairs, in_play: Iterable[str]) -> None:
-        self._pairs = pairs
-        names = list(chain.from_iterable(pairs))
-        self._number = {kind: at for at, kind in enumerate(dict.fromkeys(names))}
-        numbers = np.fromiter(map(self._number.__getitem__, names), np.intp, len(names))
-        jobs, neighbours = numbers[::2], numbers[1::2]
-        speeds = np.array([each.speed for each in pairs.values()])
-        # The last place stands for every kind that was never measured.
-        size = len(self._number) + 1
-        self._mean = float(speeds.sum() + _FIRST_SPEED) / (len(speeds) + 1)
-        spread = _variance(speeds - self._mean)
+    mean = (speeds.sum() + _FIRST_SPEED) / (len(speeds) + 1)
+    # One imagined measurement at the mean keeps a rare kind's effects modest.
+    as_job, as_neighbour = (np.bincount(side, minlength=size) + 1 for side in cells)
+    caused = np.zeros(size)
+    for _ in range(_SWEEPS):
+        felt = np.bincount(cells[0], speeds - mean - caused[cells[1]], size) / as_job
+        caused = np.bincount(cells[1], speeds - mean - felt[cells[0]], size) / as_neighbour
+    residuals = speeds - mean - felt[cells[0]] - caused[cells[1]]
 
-        # One imagined measurement at the mean keeps a rare kind's effects modest.
-        as_job = np.bincount(jobs, minlength=size) + 1
-        as_neighbour = np.bincount(neighbours, minlength=size) + 1
-        left, caused = speeds - self._mean, np.zeros(size)
-        for _ in range(_SWEEPS):
-            felt = np.bincount(jobs, left - caused[neighbours], size) / as_job
-            caused = np.bincount(neighbours, left - felt[jobs], size) / as_neighbour
-        left = left - felt[jobs] - caused[neighbours]
-        self._felt, self._caused = felt.tolist(), caused.tolist()
-        self._felt_variance = (spread / 2 / as_job).tolist()
-        self._caused_variance = (spread / 2 / as_neighbour).tolist()
-        self._left_variance = _variance(left)
+    ever = as_job + as_neighbour > 2
+    compared = _to_compare(cells, ever, playing)
+    joint, unknown = _from_similar(
+        felt[compared, None] + caused[compared],
+        _spread_out(residuals, cells, compared, size),
+        _spread_out(np.ones_like(speeds), cells, compared, size),
+    )
+    expected = mean + felt[:playing, None] + caused[:playing]
+    left_unknown = np.ones_like(expected)
+    first = compared[compared < playing]
+    expected[np.ix_(first, first)] += joint[: len(first), : len(first)]
+    left_unknown[np.ix_(first, first)] = unknown[: len(first), : len(first)]
+    rarity = 1 / as_job[:playing, None] + 1 / as_neighbour[:playing]
+    variances = _variance(speeds - mean) * rarity / 2 + _variance(residuals) * left_unknown
 
-        compared = self._to_compare(in_play, jobs, neighbours)
-        self._place = {number: at for at, number in enumerate(compared)}
-        place = np.full(size, -1)
-        place[compared] = range(len(compared))
-        among = (place[jobs] >= 0) & (place[neighbours] >= 0)
-        cells = place[jobs[among]], place[neighbours[among]]
-        seen, residuals = np.zeros((2, len(compared), len(compared)))
-        seen[cells], residuals[cells] = 1, left[among]
-        effects = felt[compared, None] + caused[None, compared]
-        joint, unknown = _from_similar(effects, residuals, seen)
-        self._joint, self._unknown = joint.tolist(), unknown.tolist()
+    own, times = (_spread_out(each, cells, np.arange(playing), size) for each in (speeds, counts))
+    measured, noise = times > 0, _NOISE / np.sqrt(np.maximum(times, 1))
+    # Similar pairs may correct a measurement, but only within its error.
+    corrected = own + np.clip(_CORRECTION * (expected - own), -noise, noise) / np.maximum(times, 1)
+    return Estimates(
+        kinds,
+        speeds=np.clip(np.where(measured, corrected, expected), _LEAST_SPEED, 1),
+        errors=np.where(measured, noise, np.sqrt(variances)),
+        measured=measured,
+        ever_measured=ever[:playing],
+    )
 
-    def knows(self, kind: str) -> bool:
-        return kind in self._number
 
-    def of(self, kind: str, beside: str) -> Estimate:
-        if (known := self._pairs.get((kind, beside))) is not None:
-            error = _NOISE / math.sqrt(min(known.count, _MEMORY))
-            return Estimate(max(known.speed, _LEAST_SPEED), error, True)
-        job, neighbour = self._number.get(kind, -1), self._number.get(beside, -1)
-        speed, unknown = self._mean + self._felt[job] + self._caused[neighbour], 1.0
-        if job in self._place and neighbour in self._place:
-            row, column = self._place[job], self._place[neighbour]
-            speed, unknown = speed + self._joint[row][column], self._unknown[row][column]
-        variance = self._felt_variance[job] + self._caused_variance[neighbour]
-        error = math.sqrt(variance + unknown * self._left_variance)
-        return Estimate(min(max(speed, _LEAST_SPEED), 1), error, False)
+def _spread_out(values: Floats, cells: Cells, kinds: Numbers, size: int) -> Floats:
+    """A value for each measured pair, as a table over some of the kinds."""
+    place = np.full(size, -1)
+    place[kinds] = np.arange(len(kinds))
+    table = np.zeros((len(kinds) + 1, len(kinds) + 1))
+    table[place[cells[0]], place[cells[1]]] = values
+    return table[:-1, :-1]
 
-    def _to_compare(
-        self, in_play: Iterable[str], jobs: NDArray[np.intp], neighbours: NDArray[np.intp]
-    ) -> list[int]:
-        """The kinds in play, then those most often measured with them."""
-        numbers = dict.fromkeys(self._number[kind] for kind in in_play if kind in self._number)
-        playing = np.zeros(len(self._number))
-        playing[list(islice(numbers, _MOST_COMPARED))] = 1
-        ties = np.bincount(jobs, playing[neighbours], len(playing))
-        ties += np.bincount(neighbours, playing[jobs], len(playing))
-        closest = np.argsort(-ties, kind="stable")[: min(_MOST_COMPARED, np.count_nonzero(ties))]
-        return list(numbers | dict.fromkeys(closest.tolist()))[:_MOST_COMPARED]
+
+def _to_compare(cells: Cells, ever: NDArray[np.bool_], playing: int) -> Numbers:
+    """The kinds in play, then those most often measured with them."""
+    ties = np.bincount(cells[0][cells[1] < playing], minlength=len(ever))
+    ties += np.bincount(cells[1][cells[0] < playing], minlength=len(ever))
+    closest = playing + np.argsort(-ties[playing:], kind="stable")
+    chosen = np.concatenate([np.flatnonzero(ever[:playing]), closest[ties[closest] > 0]])
+    return chosen[:_MOST_COMPARED]
 
 
 def _variance(deviations: Floats) -> float:

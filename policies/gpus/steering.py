@@ -4,6 +4,7 @@ It follows what Slurm is about to do, start by start, and steps in where another
 node is clearly better. Nobody can tell Slurm which GPU of a node to use, so that is predicted.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,16 +14,16 @@ from statistics import median
 import numpy as np
 
 from moorage.policies.gpus.company import (
+    Objection,
     Partner,
     Prospect,
     Tenant,
-    hoped_speed,
     objection,
     partner,
     speeds_together,
     worth,
 )
-from moorage.policies.gpus.pairs import Estimates, Pairs
+from moorage.policies.gpus.pairs import Estimates, Pairs, estimate
 from moorage.policies.gpus.prices import prices
 
 __all__ = [
@@ -41,14 +42,17 @@ __all__ = [
 # These bound the time of a call, and the requests that it causes.
 _MOST_STARTS = 32
 _MOST_DEFERRED = 32
-_MOST_CANDIDATES = 256
+_MOST_CANDIDATES = 160
 _MOST_KINDS = 40
+_MOST_TENANT_KINDS = 160
 _MOST_NODES = 24
 # In GPUs' worth of work. A smaller gain is within the error of a measurement.
 _LEAST_GAIN = 0.02
 # What a job's place in the queue is worth when its passes are used up. Unless it is taken a little
 # earlier, it gets whichever partner comes next.
 _URGENCY = 0.2
+# On average a tenant has half of its work left.
+_TENANT_WORK = 0.5
 _STRANGER = Tenant(-1, "", False, 0)
 
 
@@ -178,15 +182,23 @@ class _Round:
         self._roomy: dict[tuple[str | None, int], set[str]] = {}
         self._estimates: dict[str, Estimates] = {}
         self._prices: dict[str, Mapping[str, float]] = {}
+        self.queued = sum(job.count for job in waiting)
         self.candidates = list(islice(filter(self.fits, waiting), _MOST_CANDIDATES))
+        usable = frozenset[str]().union(*{job.nodes for job in self.candidates})
+        roomy = (gpu for node, gpus in self.nodes.items() if node in usable for gpu in gpus)
+        kinds = dict.fromkeys(tenant.kind for gpu in roomy for tenant in gpu.tenants)
+        self.in_view = dict.fromkeys(islice(kinds, _MOST_TENANT_KINDS))
+        self.in_play = self.in_view.keys() | {job.kind for job in self.candidates}
 
     def play(self) -> Steering:
         while self.started.total() < _MOST_STARTS and (job := next(self.queue(), None)):
             default = next(self.landings(job))
+            if not self.sees(default):
+                break
             if self.place(job, default):
                 continue
             prospect = self.prospect(job, default)
-            if prospect.objection and self.may_defer(job):
+            if prospect.objection and self.may_defer(job, prospect.objection):
                 self.deferrals[job.id] = Deferral(prospect, self.terms.max_wait_s - job.deferred_s)
                 continue
             if prospect.objection:
@@ -198,6 +210,9 @@ class _Round:
         for job in self.candidates:
             if self.left(job) and job.id not in self.deferrals and self.fits(job):
                 yield job
+
+    def sees(self, gpu: Gpu) -> bool:
+        return all(tenant.kind in self.in_play for tenant in gpu.tenants)
 
     def left(self, job: Waiting) -> int:
         return job.count - self.started.get(job.id, 0)
@@ -233,10 +248,13 @@ class _Round:
         # A reservation would come before this start, and change where it lands.
         self.closed.add(gpu.node)
 
-    def may_defer(self, job: Waiting) -> bool:
+    def may_defer(self, job: Waiting, against: Objection) -> bool:
+        # A deferred job loses its age, so all that wait may pass it. Turns already keep a harmful
+        # pair from losing much, so that is not worth a place in a long queue.
+        passing = max(1, self.queued - job.count) if against == "harmful" else 1
         return (
             job.deferred_s < self.terms.max_wait_s
-            and self.passes(job) < self.terms.max_passes
+            and self.passes(job) + passing <= self.terms.max_passes
             and len(self.deferrals) < _MOST_DEFERRED
             # Deferring an array would also stop the element that is to start.
             and job.id not in self.started
@@ -252,20 +270,23 @@ class _Round:
         """Places another job on Slurm's node, or Slurm's job on another node, if that is better."""
         if not _company(default):
             return False
-        crowded = self.crowded(job)
+        crowded, objected = self.crowded(job), self.objection(job, default)
         options = self.other_jobs(job, default.node) if crowded else []
-        usual = self.merit(job, default)
-        if not crowded or not usual[0]:
+        if objected or not crowded:
             options += self.other_nodes(job, default.node)
-        if not options:
-            return False
-        merit, (chosen, gpu) = max(((self.merit(*o), o) for o in options), key=lambda o: o[0])
-        if not merit[0] or merit < (usual[0], usual[1] + _LEAST_GAIN):
-            return False
-        ahead = self.ahead(chosen, gpu.node)
-        if any(self.passes(other) >= self.terms.max_passes for other in ahead):
-            return False
-        passes = tuple(other.id for other in ahead)
+        merits = [(self.merit(*option), option) for option in options if self.sees(option[1])]
+        least = -math.inf if objected or not merits else self.merit(job, default) + _LEAST_GAIN
+        for merit, (chosen, gpu) in sorted(merits, key=lambda each: -each[0]):
+            if merit >= least and not self.objection(chosen, gpu) and self.may_pass(chosen, gpu):
+                self.reserve(chosen, gpu, job, default)
+                return True
+        return False
+
+    def may_pass(self, job: Waiting, gpu: Gpu) -> bool:
+        return all(self.passes(each) < self.terms.max_passes for each in self.ahead(job, gpu.node))
+
+    def reserve(self, chosen: Waiting, gpu: Gpu, job: Waiting, default: Gpu) -> None:
+        passes = tuple(other.id for other in self.ahead(chosen, gpu.node))
         gain = self.gain(chosen, gpu) - self.gain(job, default)
         self.placements.append(
             Placement(self.prospect(chosen, gpu), self.prospect(job, default), gain, passes)
@@ -274,7 +295,6 @@ class _Round:
         self.start(chosen, gpu)
         # While the node is reserved, Slurm fills the others.
         self.nodes[gpu.node] = self.nodes.pop(gpu.node)
-        return True
 
     def crowded(self, job: Waiting) -> bool:
         """Whether the room that a job can use will be filled whichever node it takes."""
@@ -316,12 +336,13 @@ class _Round:
                 jobs.append(other)
         return jobs
 
-    def merit(self, job: Waiting, gpu: Gpu) -> tuple[bool, float]:
-        """Whether nothing speaks against a start, then what it is worth."""
+    def objection(self, job: Waiting, gpu: Gpu) -> Objection | None:
         known, slowdown = self.estimates(gpu.model), self.terms.slowdown
-        against = objection(_company(gpu), _as_tenant(job), gpu.free_shards, known, slowdown)
-        urgency = _URGENCY * min(1, self.passes(job) / max(1, self.terms.max_passes)) ** 2
-        return against is None, self.gain(job, gpu) + urgency
+        return objection(_company(gpu), _as_tenant(job), gpu.free_shards, known, slowdown)
+
+    def merit(self, job: Waiting, gpu: Gpu) -> float:
+        used = min(1, self.passes(job) / max(1, self.terms.max_passes))
+        return self.gain(job, gpu) + _URGENCY * used**2
 
     def gain(self, job: Waiting, gpu: Gpu) -> float:
         known, priced, before = self.estimates(gpu.model), self.prices(gpu.model), _company(gpu)
@@ -334,15 +355,13 @@ class _Round:
         known = self.estimates(gpu.model)
         speeds = speeds_together((*tenants, newcomer), known)
         partners = tuple(partner(tenant, newcomer, known) for tenant in tenants)
-        against = objection(tenants, newcomer, gpu.free_shards, known, self.terms.slowdown)
+        against = self.objection(job, gpu)
         return Prospect(job.id, gpu.node, gpu.index, partners, speeds[-1], sum(speeds), against)
 
     def estimates(self, model: str) -> Estimates:
         if model not in self._estimates:
-            gpus = (gpu for gpus in self.nodes.values() for gpu in gpus if gpu.model == model)
-            tenants = (tenant.kind for gpu in gpus for tenant in gpu.tenants)
-            in_play = chain(self.mix(model), tenants)
-            self._estimates[model] = Estimates(self.known.get(model, {}), in_play)
+            in_play = chain(self.mix(model), (job.kind for job in self.candidates), self.in_view)
+            self._estimates[model] = estimate(self.known.get(model, {}), in_play)
         return self._estimates[model]
 
     def mix(self, model: str) -> dict[str, float]:
@@ -355,13 +374,14 @@ class _Round:
             work[job.kind] += (job.work_s or usual_s) * min(job.count, self.terms.max_passes + 1)
         gpus = (gpu for gpu in self.gpus if gpu.model == model)
         for tenant in islice((t for gpu in gpus for t in gpu.tenants), len(jobs)):
-            work[tenant.kind] += usual_s / 2
+            work[tenant.kind] += usual_s * _TENANT_WORK
         return dict(islice(work.items(), _MOST_KINDS))
 
     def prices(self, model: str) -> Mapping[str, float]:
         if model not in self._prices:
             known, work = self.estimates(model), self.mix(model)
-            speeds = np.array([[hoped_speed(a, b, known) for b in work] for a in work])
+            # The mix comes first among the kinds in play.
+            speeds = known.hopes[: len(work), : len(work)]
             priced = prices(speeds, np.array(list(work.values()))).tolist()
             usual = median(priced or [1])
             self._prices[model] = defaultdict(lambda: usual, zip(work, priced, strict=True))
