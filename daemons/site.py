@@ -80,6 +80,8 @@ class Site:
             flush_behind=replace(config.flush_behind, mode="off"),
             containers=replace(config.containers, staging="off"),
             tiers=replace(config.tiers, mode="off"),
+            gpus=replace(config.gpus, mode="off"),
+            pairing=replace(config.pairing, mode="off"),
         )
 
 

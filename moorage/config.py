@@ -278,6 +278,58 @@ class TierSteering(_Section, frozen=True):
         return {key: feature for key, feature in named.items() if feature is not None}
 
 
+Means = Literal["driver", "mps", "allocator"]
+
+
+class Gpus(_Section, frozen=True):
+    mode: Mode = "observe"
+    partitions: Names = ()
+    shares_only: bool = True
+    means: tuple[Means, ...] = get_args(Means)
+    mps_dir: str | None = None
+    grace: Time = Time(10)
+    lease_timeout: Time = Time(60)
+
+    def __post_init__(self) -> None:
+        self._check_names("partitions")
+        self._check_paths("mps_dir")
+        if ANY in self.partitions:
+            raise ValueError("partitions must name each one in which GPUs are shared")
+        if self.lease_timeout < 1:
+            raise ValueError("lease_timeout must be at least 1s")
+
+
+class GpuModel(_Section, frozen=True):
+    type: str
+    # What one GPU's shards stand for together. The rest of its memory is for leases alone.
+    memory: Size
+    shards: Annotated[int, msgspec.Meta(ge=1, le=100_000)]
+    partitions: Names = (ANY,)
+
+    def __post_init__(self) -> None:
+        self._check_names("partitions")
+        if not re.fullmatch(r"[\w.+-]*[A-Za-z_][\w.+-]*", self.type, re.ASCII):
+            raise ValueError('type must be the GPU\'s Type in gres.conf, as in "a100"')
+        if self.memory < self.shards << 20:
+            raise ValueError('memory must give each shard at least "1M"')
+
+    def is_in(self, partition: str) -> bool:
+        return ANY in self.partitions or partition in self.partitions
+
+
+class Pairing(_Section, frozen=True):
+    mode: Mode = "observe"
+    turn: Time = Time(30)
+    # How many times its latency alone an inference job may take.
+    slowdown: Annotated[float, msgspec.Meta(ge=1, le=1000)] = 1.5
+    max_passes: Count = 100
+    max_wait: Time = Time(600)
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.turn <= 300:
+            raise ValueError("turn must be from 1s to 5m")
+
+
 class Config(_Section, frozen=True):
     cluster: Cluster = Cluster()
     planner: Planner = Planner()
@@ -292,10 +344,21 @@ class Config(_Section, frozen=True):
     tiers: Tiers = Tiers()
     tier_layout: tuple[TierLayout, ...] = ()
     tier_steering: TierSteering = TierSteering()
+    gpus: Gpus = Gpus()
+    gpu_model: tuple[GpuModel, ...] = ()
+    pairing: Pairing = Pairing()
 
     def __post_init__(self) -> None:
+        if bool(self.gpu_model) != bool(self.gpus.partitions):
+            raise ValueError("gpus.partitions and a [[gpu_model]] are both needed to share GPUs")
+        if len({model.type.lower() for model in self.gpu_model}) < len(self.gpu_model):
+            raise ValueError("gpu_model has one type twice")
         if self.flush_behind.mode != "off" and not 0 < self.node.pool <= self.flush_behind.memory:
             raise ValueError("flush_behind.memory must hold a node.pool, or no victim would fit")
+
+    @property
+    def shares_gpus(self) -> bool:
+        return self.cluster.enabled and bool(self.gpu_model) and self.gpus.mode != "off"
 
     def tier_layout_of(self, host: str) -> TierLayout | None:
         return next((layout for layout in self.tier_layout if layout.is_for(host)), None)

@@ -5,6 +5,17 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
+class Share:
+    """Of one GPU on each of a job's nodes."""
+
+    size_bytes: int
+    shards: int
+    infers: bool = False
+    # None for any.
+    model: str | None = None
+
+
+@dataclass(frozen=True)
 class Request:
     """What job_submit recorded of a job's flags."""
 
@@ -12,6 +23,7 @@ class Request:
     continuations: int = 0
     # Of an urgent job: the path of an image that it is likely to run.
     image: str = ""
+    share: Share | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,10 @@ class Job:
     # `user` or `mcs`, where it shares nodes only with its user's jobs or those of its label.
     shares_with: str = ""
     mcs_label: str = ""
+    priority: int = 0
+    # Where this stands for an array's waiting elements: the first one's id, and how many there are.
+    next_element: str = ""
+    elements: int = 1
 
     @property
     def nodes(self) -> frozenset[str]:

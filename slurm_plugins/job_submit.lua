@@ -368,11 +368,20 @@ local function check_inputs(text, class)
     end
 end
 
--- A hand-over's reservation is made out to a user, and is meant for one job of theirs.
-local function check_reservation(names, job_id)
-    local own = job_id and string.format("%s%d", RESERVATION_PREFIX, job_id)
-    if names and names ~= own and ("," .. names):find("," .. RESERVATION_PREFIX, 1, true) then
-        refuse("reservation", names, "that reservation is for one urgent job")
+-- moorage/slurm/plugins.py puts the file's text in the place of `loadfile`.
+local shares = loadfile("gpu_shares.lua")(policy, refuse, allows, filled, default_partition, chooses_nodes)
+
+-- Our reservations are made out to a user, and each is meant for one job of theirs.
+local function check_reservation(names, job)
+    if not names or not ("," .. names):find("," .. RESERVATION_PREFIX, 1, true) then
+        return
+    end
+    -- An array's elements have no ids of their own while they wait.
+    local id = job and (job.array_job_id ~= 0 and job.array_job_id or job.job_id)
+    if not job or (names ~= string.format("%s%d", RESERVATION_PREFIX, job.job_id)
+        and not (names .. "_"):find(string.format("^%sgpu_%d_%%d*_?$", RESERVATION_PREFIX, id))) then
+        refuse("reservation", names, "that reservation is for one " ..
+            (names:find("_gpu_") and "other job" or "urgent job"))
     end
 end
 
@@ -387,11 +396,20 @@ end
 
 local function submit(job, partitions)
     check_reservation(job.reservation)
-    local flags, entries = flags_of(job), {}
+    local flags, entries, share = flags_of(job), {}, nil
+    -- First, since it may choose the partition.
+    if flags["gpu-mem"] then
+        share = shares.check(flags["gpu-mem"], flags["gpu-role"] or "train", job, partitions, flags.urgent)
+    elseif flags["gpu-role"] then
+        refuse("gpu-role", flags["gpu-role"], "say how much of a GPU the job needs, with --gpu-mem")
+    else
+        shares.check_unshared(job, filled(job.partition) or default_partition(partitions))
+    end
     if flags.urgent then
         entries[1] = string.format("urgent=%d", check_urgent(flags.urgent, job, partitions))
         entries[2] = image_entry(flags.sif, job)
     end
+    entries[#entries + 1] = share
     check_checkpoint_flags(flags, job)
     if flags["ckpt-continue"] then
         local count = check_continue(flags["ckpt-continue"], flags, job)
@@ -419,8 +437,9 @@ local function submit(job, partitions)
 end
 
 local function modify(change, job)
-    check_reservation(change.reservation, job.job_id)
+    check_reservation(change.reservation, job)
     local record = (job.admin_comment or ""):match(RECORD)
+    shares.check_change(change, job, record)
     if not record then
         return
     end

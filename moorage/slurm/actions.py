@@ -7,6 +7,7 @@ from moorage.slurm.values import hostlist
 
 # job_submit.lua keeps other jobs out of reservations with this prefix.
 RESERVATION_PREFIX = "moorage_"
+PLACEMENT_PREFIX = f"{RESERVATION_PREFIX}gpu_"
 
 # A start within a second of the requeue is refused by the nodes, and fails the job for good.
 RELEASE_S = 3

@@ -51,7 +51,10 @@ def plugstack_line(plugin: Path, config: Config) -> str:
 def write_submit_module(folder: Path, config: Config) -> str:
     """Write the module and its table, and return the line for the site's job_submit.lua."""
     module = folder / "moorage_submit.lua"
-    _replace(module, (_SOURCES / "job_submit.lua").read_text())
+    # One file, so that slurmctld never reads parts of two releases.
+    shares = f"(function(...)\n{(_SOURCES / 'gpu_shares.lua').read_text()}end)"
+    text = (_SOURCES / "job_submit.lua").read_text()
+    _replace(module, text.replace('loadfile("gpu_shares.lua")', shares))
     table = {
         "version": 1,
         "enabled": config.cluster.enabled,
@@ -64,6 +67,21 @@ def write_submit_module(folder: Path, config: Config) -> str:
             "features": config.tier_steering.features(),
             "require": config.tier_steering.require,
             "partitions": config.tier_steering.partitions,
+        },
+        "gpus": {
+            "shared": config.shares_gpus,
+            "partitions": config.gpus.partitions,
+            "shares_only": config.gpus.shares_only,
+            "steered": config.pairing.mode == "enforce",
+            "models": [
+                {
+                    "type": model.type,
+                    "memory_mib": model.memory >> 20,
+                    "shards": model.shards,
+                    "partitions": model.partitions,
+                }
+                for model in config.gpu_model
+            ],
         },
     }
     _replace(folder / "moorage_policy.lua", f"-- Made from moorage.toml.\nreturn {_lua(table)}\n")

@@ -30,6 +30,8 @@ class Settings:
     has_topology: bool
     # For each CPU and for each node.
     default_memory_mb: tuple[int, int]
+    # Whether a job's shards go to a node's least loaded GPU, and not to the first with room.
+    spreads_shards: bool = False
 
 
 class Queries:
@@ -225,4 +227,5 @@ class Queries:
             over_time_s=values.over_time_s(config.get("OverTimeLimit", "")) or 0,
             has_topology=config.get("TopologyPlugin", "").endswith(("tree", "block")),
             default_memory_mb=records.default_memory_mb(config) or (0, 0),
+            spreads_shards="LL_SHARED_GRES" in config.get("SelectTypeParameters", "").upper(),
         )

@@ -48,6 +48,8 @@ def read_job(row: dict[str, str]) -> Job:
         address = row["JobID"]
     batch = row["BatchFlag"] != "0"
     pending = row["State"] == "PENDING"
+    waiting = "" if row["ArrayTaskID"].isdecimal() else row["ArrayTaskID"].partition("%")[0]
+    spans = re.findall(r"(\d+)(?:-(\d+))?(?::([1-9]\d*))?", waiting)
     return Job(
         id=address,
         restarts=int(row["RestartCnt"]),
@@ -75,6 +77,9 @@ def read_job(row: dict[str, str]) -> Job:
         request=parse_request(row["admin_comment"]),
         shares_with=_shares_with(row),
         mcs_label=row["MCSLabel"],
+        priority=int(row["PriorityLong"]),
+        next_element=f"{row['ArrayJobID']}_{spans[0][0]}" if spans else "",
+        elements=sum(len(range(int(a), int(b or a) + 1, int(by or 1))) for a, b, by in spans) or 1,
     )
 
 

@@ -57,7 +57,7 @@ static bool has(char **entries, const char *entry, size_t length)
 static bool is_vital(const char *entry)
 {
 	static const char *const starts[] = {"SLURM", "PMI", "MOORAGE_", "CUDA_VISIBLE_DEVICES=",
-					     "ROCR_VISIBLE_DEVICES="};
+					     "CUDA_MPS_", "ROCR_VISIBLE_DEVICES="};
 
 	for (size_t i = 0; i < sizeof(starts) / sizeof(*starts); i++)
 		if (!strncmp(entry, starts[i], strlen(starts[i])))

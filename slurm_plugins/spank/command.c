@@ -84,7 +84,7 @@ static void serve(const struct step *step, pid_t task, char **environment)
 			command = 0;
 		}
 		if (daemon.fd < 0)
-			daemon.fd = greet_daemon(step, "command");
+			daemon.fd = greet_daemon(step->socket, "command");
 		if (poll(&daemon, 1, command > 0 ? BUSY_POLL_MS : IDLE_POLL_MS) <= 0)
 			continue;
 		ssize_t size = recv(daemon.fd, packet, sizeof(packet) - 1, 0);

@@ -12,7 +12,7 @@
 #define ANSWER_MS 500
 
 /* A connection on which Hello has been sent, or -1. */
-int greet_daemon(const struct step *step, const char *role)
+int greet_daemon(const char path[SOCKET_PATH_BYTES], const char *role)
 {
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
 	int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -22,7 +22,7 @@ int greet_daemon(const struct step *step, const char *role)
 
 	if (fd < 0)
 		return -1;
-	memcpy(address.sun_path, step->socket, sizeof(address.sun_path));
+	memcpy(address.sun_path, path, sizeof(address.sun_path));
 	if (connect(fd, (struct sockaddr *)&address, sizeof(address)) ||
 	    send(fd, hello, size, MSG_NOSIGNAL) != size) {
 		close(fd);
@@ -34,7 +34,7 @@ int greet_daemon(const struct step *step, const char *role)
 /* Has the daemon read the step's record before its tasks start. */
 void announce_step(const struct step *step)
 {
-	struct pollfd answer = {.fd = greet_daemon(step, "plugin"), .events = POLLIN};
+	struct pollfd answer = {.fd = greet_daemon(step->socket, "plugin"), .events = POLLIN};
 
 	if (answer.fd >= 0) {
 		poll(&answer, 1, ANSWER_MS);

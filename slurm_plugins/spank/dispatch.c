@@ -33,11 +33,11 @@ HOOK(init)
 HOOK(init_post_opt)
 {
 	if (submitting()) {
-		if (!allow_image() || !allow_tier())
+		if (!allow_image() || !allow_tier() || !allow_share())
 			exit(EXIT_FAILURE);
 		if (checkpoints())
 			append_to_log();
-		if (flags[URGENT])
+		if (flags[URGENT] || flags[GPU_MEM])
 			nudge_planner(ARGUMENT("planner_host"), ARGUMENT("planner_port"));
 	} else if (spank_remote(spank) == 1) {
 		recover_flags(spank);
@@ -45,6 +45,7 @@ HOOK(init_post_opt)
 			record_step(spank, &step);
 		if (flags[MEM_TIER])
 			record_tier(spank, ARGUMENT("run_dir"));
+		record_share(spank, ARGUMENT("run_dir"));
 	}
 	return ESPANK_SUCCESS;
 }
@@ -63,6 +64,7 @@ HOOK(user_init)
 		claim_command(spank, &step);
 	}
 	export_tier(spank);
+	export_share(spank);
 	return ESPANK_SUCCESS;
 }
 
@@ -79,6 +81,7 @@ HOOK(task_post_fork)
 {
 	if (step.recorded)
 		record_task(spank, &step);
+	start_share_log(spank);
 	return ESPANK_SUCCESS;
 }
 
@@ -91,6 +94,7 @@ HOOK(task_exit)
 	if (step.recorded ||
 	    (!checkpoints() && locate_step(spank, ARGUMENT("run_dir"), &step) && step.batch))
 		guard_exit(&step);
+	end_share_log(spank);
 	if (flags[SIF])
 		await_container(spank);
 	return ESPANK_SUCCESS;
@@ -101,5 +105,6 @@ HOOK(exit)
 	if (step.recorded)
 		remove_record(&step);
 	remove_tier_record();
+	remove_share_record();
 	return ESPANK_SUCCESS;
 }

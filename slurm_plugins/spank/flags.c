@@ -64,6 +64,11 @@ static struct spank_option options[FLAG_COUNT] = {
 	{"mem-input", "PATH,...",
 	 "Hold these read-only files or folders in memory, once a node, while the job runs.",
 	 1, MEM_INPUT, remember},
+	{"gpu-mem", "SIZE", "A share of one GPU, with this much memory (512M, 8G).",
+	 1, GPU_MEM, remember},
+	{"gpu-role", "train|infer",
+	 "What the job does with its share. Inference goes first, and has a latency budget.",
+	 1, GPU_ROLE, remember},
 };
 
 void register_flags(spank_t spank)

@@ -16,13 +16,14 @@
 #pragma GCC visibility push(hidden)
 
 #define FITS(buffer, ...) ((size_t)snprintf(buffer, sizeof(buffer), __VA_ARGS__) < sizeof(buffer))
+#define SOCKET_PATH_BYTES 108
 #define FLAG_VARIABLE "SLURM_SPANK__SLURM_SPANK_OPTION_moorage_"
 /* Slurm passes on only a flag's last value. Variables named so survive --export=NONE. */
 #define ALL_BINDS "SLURM_MOORAGE_SIF_BIND"
 
 enum flag {
 	URGENT, CKPT_DIR, CKPT_SIGNAL, CKPT_COMMAND, CKPT_CONTINUE, SIF, SIF_BIND, MEM_TIER, MEM_INPUT,
-	FLAG_COUNT
+	GPU_MEM, GPU_ROLE, FLAG_COUNT
 };
 
 /* NULL where the flag was not given. */
@@ -35,7 +36,7 @@ struct step {
 	uint32_t job, id, restarts;
 	bool batch;
 	bool recorded;
-	char socket[108];
+	char socket[SOCKET_PATH_BYTES];
 	char folder[PATH_MAX];
 };
 
@@ -47,12 +48,14 @@ const char *plugin_argument(int count, char **arguments, const char *name);
 
 /* submit.c */
 void forget_outer_job(void);
+bool is_step(void);
 void recall_own_job(void);
 void append_to_log(void);
 void nudge_planner(const char *host, const char *port);
 
 /* record.c */
 bool locate_run_dir(const char *run_dir, char base[PATH_MAX]);
+bool make_folder(const char *path, mode_t mode);
 bool locate_step(spank_t spank, const char *run_dir, struct step *step);
 bool path_in_folder(const struct step *step, const char *name, char path[PATH_MAX]);
 void record_step(spank_t spank, struct step *step);
@@ -65,7 +68,7 @@ void export_environment(spank_t spank, const struct step *step);
 bool inherited(spank_t spank, const char *variable, const char *value);
 
 /* daemon.c */
-int greet_daemon(const struct step *step, const char *role);
+int greet_daemon(const char path[SOCKET_PATH_BYTES], const char *role);
 void announce_step(const struct step *step);
 
 /* guard.c */
@@ -89,6 +92,14 @@ void export_tier(spank_t spank);
 void allocate_by_tier(spank_t spank);
 void summarise_tier(spank_t spank);
 void remove_tier_record(void);
+
+/* share.c */
+bool allow_share(void);
+void record_share(spank_t spank, const char *run_dir);
+void export_share(spank_t spank);
+void start_share_log(spank_t spank);
+void end_share_log(spank_t spank);
+void remove_share_record(void);
 
 #pragma GCC visibility pop
 #endif

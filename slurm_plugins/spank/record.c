@@ -104,19 +104,19 @@ static const char *plain_signal(void)
 	return name ? name : "";
 }
 
+bool make_folder(const char *path, mode_t mode)
+{
+	return mkdir(path, mode) ? errno == EEXIST : !chmod(path, mode);
+}
+
 /* The daemon may not have run since the node booted. */
-static bool make_folder(const struct step *step)
+static bool make_folders(const struct step *step)
 {
 	char jobs[PATH_MAX], run[PATH_MAX];
-	const char *paths[] = {run, jobs, step->folder};
-	const mode_t modes[] = {0755, 0711, 0711};
 
 	*strrchr(strcpy(jobs, step->folder), '/') = '\0';
 	*strrchr(strcpy(run, jobs), '/') = '\0';
-	for (int i = 0; i < 3; i++)
-		if (mkdir(paths[i], modes[i]) ? errno != EEXIST : chmod(paths[i], modes[i]) != 0)
-			return false;
-	return true;
+	return make_folder(run, 0755) && make_folder(jobs, 0711) && make_folder(step->folder, 0711);
 }
 
 void record_step(spank_t spank, struct step *step)
@@ -126,7 +126,7 @@ void record_step(spank_t spank, struct step *step)
 	gid_t gid;
 
 	if (spank_get_item(spank, S_JOB_UID, &uid) || spank_get_item(spank, S_JOB_GID, &gid) ||
-	    !record_path(step, path) || !make_folder(step) || !make_stamp(step, "saved", uid, gid) ||
+	    !record_path(step, path) || !make_folders(step) || !make_stamp(step, "saved", uid, gid) ||
 	    !make_stamp(step, "finished", uid, gid))
 		return;
 	record_fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_NOFOLLOW | O_CLOEXEC, 0600);

@@ -12,10 +12,10 @@
 static const char *const JOB_VARIABLES[] = {
 	FLAG_VARIABLE, "_SLURM_SPANK_OPTION_moorage_",
 	"MOORAGE_SOCKET=", "MOORAGE_CKPT_DIR=", "MOORAGE_SAVED_FILE=", "MOORAGE_FINISHED_FILE=",
-	"MOORAGE_NOTICE_FILE=", "MOORAGE_FLAG_", ALL_BINDS "=", NULL,
+	"MOORAGE_NOTICE_FILE=", "MOORAGE_FLAG_", "MOORAGE_GPU_", ALL_BINDS "=", NULL,
 };
 
-static bool is_step(void)
+bool is_step(void)
 {
 	return spank_context() == S_CTX_LOCAL && getenv("SLURM_JOB_ID");
 }
@@ -35,6 +35,10 @@ void forget_outer_job(void)
 
 	if (is_step() || !(find_variable(FLAG_VARIABLE) || find_variable("MOORAGE_FLAG_")))
 		return;
+	if (getenv("MOORAGE_FLAG_MPS")) {
+		unsetenv("CUDA_MPS_PIPE_DIRECTORY");
+		unsetenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT");
+	}
 	for (int i = 0; JOB_VARIABLES[i]; i++) {
 		while ((entry = find_variable(JOB_VARIABLES[i]))) {
 			char *name = strndup(entry, strcspn(entry, "="));

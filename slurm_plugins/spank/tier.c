@@ -6,7 +6,6 @@
 #include "moorage.h"
 
 #include <ctype.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
@@ -52,11 +51,6 @@ bool allow_tier(void)
 	else
 		return true;
 	return false;
-}
-
-static bool make_folder(const char *path, mode_t mode)
-{
-	return mkdir(path, mode) ? errno == EEXIST : !chmod(path, mode);
 }
 
 void record_tier(spank_t spank, const char *run_dir)

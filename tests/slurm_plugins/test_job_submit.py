@@ -126,11 +126,13 @@ function slurm_job_modify() return slurm.SUCCESS end
 
 
 SUBMIT = """
+local FOLDER = %r
 slurm = {SUCCESS = 0, ESLURM_ACCESS_DENIED = 2002, NO_VAL = 2^32 - 2, log_user = function() end}
 local real = dofile
+loadfile = function(name) return loadstring(io.open(FOLDER .. name):read("*a")) end
 dofile = function() return {version = 1, urgent = {{users = {"*"}, accounts = {"*"}, qos = {"*"},
     partitions = {"*"}, max_nodes = 1, min_deadline_s = 0}}} end
-real(%r)
+real(FOLDER .. "job_submit.lua")
 for text in io.lines() do
     local job = {spank_job_env = {[0] = "_SLURM_SPANK_OPTION_moorage_urgent=" .. text}}
     slurm_job_submit(job)
@@ -151,7 +153,7 @@ def test_lua_and_python_read_times_alike(texts):
             return None
         return int(seconds) if seconds <= 365 * 86400 else None
 
-    script = SUBMIT % str(ROOT / "slurm_plugins" / "job_submit.lua")
+    script = SUBMIT % f"{ROOT}/slurm_plugins/"
     lines = "".join(f"{text}\n" for text in texts)
     said = subprocess.run(["lua5.1", "-e", script], input=lines, capture_output=True, text=True)
     assert [parse_request(line).urgent_s for line in said.stdout.split()] == list(map(read, texts))
