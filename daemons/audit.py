@@ -38,6 +38,8 @@ PlannerAction = Literal[
     "release",
     "rehearse",
     "pace-flusher",
+    "place",
+    "defer",
 ]
 NodeAction = Literal[
     "start",
@@ -57,6 +59,11 @@ NodeAction = Literal[
     "set-weights",
     "hold-input",
     "free-input",
+    "limit-share",
+    "warn-tenant",
+    "end-tenant",
+    "revoke-lease",
+    "take-turns",
 ]
 Action = PlannerAction | NodeAction
 # observed: what `enforce` would have done. refused: against the site's rules or bounds.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from moorage.errors import CheckpointError
 
 if TYPE_CHECKING:
+    from moorage import gpu
     from moorage.checkpoint.checkpointer import Checkpointer
     from moorage.checkpoint.providers import register
     from moorage.checkpoint.providers.contract import Block, Provider, Shard
@@ -20,6 +21,7 @@ __all__ = [
     "Provider",
     "Shard",
     "__version__",
+    "gpu",
     "load",
     "register",
 ]
@@ -38,6 +40,8 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
+    if name == "gpu":
+        return import_module("moorage.gpu")
     if name == "__version__":
         return import_module("importlib.metadata").version("moorage")
     raise AttributeError(f"module 'moorage' has no attribute {name!r}")

@@ -11,3 +11,7 @@ class BadInputError(MoorageError, ValueError):
 
 class CheckpointError(MoorageError):
     """A checkpoint could not be written, or none that is whole could be read."""
+
+
+class LeaseError(MoorageError):
+    """A step needs more GPU memory than it can ever be lent."""

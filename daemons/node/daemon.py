@@ -8,6 +8,8 @@ from pathlib import Path
 from moorage.config import Config, uid_of
 from moorage.daemons import audit
 from moorage.daemons.node.flushers import Flushers
+from moorage.daemons.node.gpus.server import Server as GpuServer
+from moorage.daemons.node.gpus.service import Service as Gpus
 from moorage.daemons.node.images.server import serve_images
 from moorage.daemons.node.images.stager import Stager
 from moorage.daemons.node.jobs import Jobs
@@ -47,7 +49,9 @@ async def _serve(site: Site, hangups: Hangups, node: str, run_dir: Path) -> None
     jobs = Jobs(run_dir / "jobs", uid_of(site.config.cluster.slurmd_user), flushers)
     stager = Stager(site, node)
     tiers = Service(site, node, run_dir)
-    uplink = Uplink(site, node, jobs, flushers, stager, tiers, run_dir / "off")
+    gpus = Gpus(site, node, run_dir, jobs)
+    uplink = Uplink(site, node, jobs, flushers, stager, tiers, gpus, run_dir / "off")
+    gpus.changed = uplink.changed
     jobs.refresh()
     tiers.tend()
 
@@ -66,6 +70,8 @@ async def _serve(site: Site, hangups: Hangups, node: str, run_dir: Path) -> None
         tasks.create_task(Server(jobs, flushers, uplink).serve(run_dir / "node.sock"))
         tasks.create_task(serve_images(run_dir / "images.sock", stager, tiers.hold_image))
         tasks.create_task(serve_tiers(run_dir / "tiers.sock", tiers))
+        tasks.create_task(GpuServer(gpus).serve(run_dir / "gpus.sock"))
+        tasks.create_task(gpus.run())
         tasks.create_task(tiers.placer.run())
         tasks.create_task(tend_tiers())
         # Lets them bind their sockets first.

@@ -54,6 +54,11 @@ class LocalJob:
         return self._asking is not None and not self.is_held
 
     @property
+    def is_asked(self) -> bool:
+        """To save, in earnest or in a rehearsal."""
+        return self._asking is not None or self._rehearsal is not None
+
+    @property
     def is_held(self) -> bool:
         """Evicted, and kept from starting again while its flush goes on."""
         if self._asking is None or not self._asking.mark.flush_behind:

@@ -34,6 +34,9 @@ class Jobs:
     def held(self) -> set[Attempt]:
         return {attempt for attempt, job in self._jobs.items() if job.is_held}
 
+    def is_asked(self, attempt: Attempt) -> bool:
+        return attempt in self._jobs and self._jobs[attempt].is_asked
+
     def refresh(self) -> None:
         now = time.time()
         for attempt in attempts_in(self._jobs_dir):

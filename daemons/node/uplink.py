@@ -11,6 +11,7 @@ import msgspec
 
 from moorage.daemons import audit
 from moorage.daemons.node.flushers import Flushers
+from moorage.daemons.node.gpus.service import Service as Gpus
 from moorage.daemons.node.images.stager import Stager
 from moorage.daemons.node.jobs import Jobs
 from moorage.daemons.node.tiers.service import Service
@@ -36,12 +37,13 @@ class Uplink:
         flushers: Flushers,
         stager: Stager,
         tiers: Service,
+        gpus: Gpus,
         off: Path,
     ) -> None:
         """`off` exists while the planner's last word was "off", so that a restart keeps to it."""
         self._site, self._node, self._jobs, self._flushers = site, node, jobs, flushers
         self._stager, self._off, self._started_at = stager, off, time.time()
-        self._tiers = tiers
+        self._tiers, self._gpus = tiers, gpus
         site.follow_planner(not off.exists())
         self._changed = asyncio.Event()
         self._ordered = asyncio.Event()
@@ -70,6 +72,7 @@ class Uplink:
                 if (fault := repr(errors.exceptions[0])) != last_fault:
                     log.warning("no planner: %s", fault)
                 last_fault = fault
+            self._gpus.follow_planner(None)
             # Jittered, so that a whole cluster does not dial at once.
             await asyncio.sleep(delay_s * random.uniform(0.5, 1))
             delay_s = min(2 * delay_s, _MAX_REDIAL_S)
@@ -78,7 +81,8 @@ class Uplink:
         sent = None
         while True:
             self._changed.clear()
-            state = (self._obeyed, self._jobs.reports(), self._vitals(), self._tiers.reports())
+            jobs, vitals = self._jobs.reports(), self._vitals()
+            state = (self._obeyed, jobs, vitals, self._tiers.reports(), self._gpus.reports)
             if state != sent:
                 await link.send(cluster.Report(time.time(), *state))
                 sent = state
@@ -95,6 +99,7 @@ class Uplink:
             self._follow_switch(orders.enabled)
             self._jobs.obey([_shifted(mark, shift_s) for mark in orders.marks])
             self._stager.prepare(orders.images)
+            self._gpus.follow_planner(orders.let_go)
             self._obeyed = orders.serial
             self._ordered.set()
             self.changed()
@@ -120,6 +125,7 @@ class Uplink:
             pools_behind=self._flushers.pools(behind=True),
             actions=tuple((*kind, count) for kind, count in audit.trail.counts().items()),
             tier_fault=self._tiers.placer.fault,
+            gpu_fault=self._gpus.fault,
         )
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from moorage.config import Config, uid_of
+from moorage.policies.gpus.turns import Verdict
 from moorage.policies.tiers import Class
 from moorage.protocol.job import Reason, Refused, Seconds, Welcome
 from moorage.protocol.link import HANDSHAKE_S, MAX_HELLO_BYTES, Link
@@ -104,6 +105,47 @@ class TierReport(msgspec.Struct, frozen=True):
     migrations: Migrations = Migrations()
 
 
+# The strongest that holds a job to its share. none: the site only observes, or NVML fails.
+Enforcement = Literal["driver", "mps", "allocator", "watch", "none"]
+# waiting: for a lease. paused: it is another job's turn. over: beyond its limit. leaving: its exit
+# is held, so that the planner can choose who follows it.
+TenantState = Literal["running", "waiting", "paused", "over", "leaving"]
+
+
+class TenantReport(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A job with a share of a GPU."""
+
+    raw_id: int
+    restarts: int
+    share_bytes: int
+    enforcement: Enforcement
+    infers: bool = False
+    state: TenantState = "running"
+    used_bytes: int = 0
+    peak_bytes: int = 0
+    # Beyond its share: what it holds now, and what a step of it takes.
+    leased_bytes: int = 0
+    needs_bytes: int = 0
+    steps_per_s: float | None = None
+    latency_s: float | None = None
+    budget_s: float | None = None
+    # Beside one other job, by that one's raw id, as a share of its speed alone.
+    speeds: tuple[tuple[int, float], ...] = ()
+
+
+class GpuReport(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A GPU that has tenants."""
+
+    index: int
+    tenants: tuple[TenantReport, ...]
+    name: str = ""
+    total_bytes: int = 0
+    # Of processes that belong to no tenant.
+    other_bytes: int = 0
+    verdict: Verdict = "alone"
+    summed_speed: float | None = None
+
+
 class Vitals(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of the node daemon itself, for `moorage status` and the metrics."""
 
@@ -119,6 +161,7 @@ class Vitals(msgspec.Struct, frozen=True, omit_defaults=True):
     # An action, an outcome, and how many there have been since it started.
     actions: tuple[tuple[str, str, int], ...] = ()
     tier_fault: str = ""
+    gpu_fault: str = ""
 
 
 class Report(msgspec.Struct, tag="report", frozen=True):
@@ -128,6 +171,7 @@ class Report(msgspec.Struct, tag="report", frozen=True):
     jobs: tuple[JobReport, ...]
     vitals: Vitals | None = None
     tiers: tuple[TierReport, ...] = ()
+    gpus: tuple[GpuReport, ...] = ()
 
 
 class Mark(msgspec.Struct, frozen=True):
@@ -172,6 +216,8 @@ class Orders(msgspec.Struct, tag="orders", frozen=True):
     # False while the off switch is thrown.
     enabled: bool = True
     images: tuple[ImageOrder, ...] = ()
+    # The raw ids of the leaving tenants whose exits need be held no longer.
+    let_go: tuple[int, ...] = ()
 
 
 HELLO = msgspec.json.Decoder(Hello)

@@ -104,6 +104,33 @@ class MemoryStatus(msgspec.Struct, frozen=True):
     moving_seconds: float
 
 
+class TenantStatus(msgspec.Struct, frozen=True):
+    id: str
+    user: str
+    role: str
+    state: str
+    enforcement: str
+    share_bytes: int
+    used_bytes: int
+    peak_bytes: int
+    leased_bytes: int
+    # None where steps are not counted.
+    steps_per_second: float | None
+    latency_seconds: float | None
+    budget_seconds: float | None
+
+
+class GpuStatus(msgspec.Struct, frozen=True):
+    node: str
+    index: int
+    name: str
+    total_bytes: int
+    other_bytes: int
+    verdict: str
+    summed_speed: float | None
+    tenants: tuple[TenantStatus, ...]
+
+
 class Status(msgspec.Struct, frozen=True):
     mode: str
     nodes_connected: int
@@ -114,6 +141,7 @@ class Status(msgspec.Struct, frozen=True):
     flushing: tuple[FlushingStatus, ...] = ()
     enabled: bool = True
     memory: tuple[MemoryStatus, ...] = ()
+    gpus: tuple[GpuStatus, ...] = ()
 
 
 class Why(msgspec.Struct, frozen=True):

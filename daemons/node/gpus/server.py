@@ -1,0 +1,102 @@
+"""The socket on which slurmstepd and jobs' processes speak of their share of a GPU."""
+
+import asyncio
+import contextlib
+import socket
+from pathlib import Path
+
+from moorage.daemons.node.gpus import wording
+from moorage.daemons.node.gpus.records import Step
+from moorage.daemons.node.gpus.service import Service
+from moorage.daemons.node.gpus.tenant import Leaser, Tenant
+from moorage.daemons.node.listener import Listener, readable, send_or_drop
+from moorage.protocol import gpu as wire
+from moorage.protocol import packets
+from moorage.protocol.job import Welcome
+from moorage.protocol.packets import Peer, ProtocolError
+
+_HELLO_S = 5
+# Both are within what the plugin waits.
+_START_S = 12
+_HOLD_EXIT_S = 3
+# Each wakes the daemon, which reads NVML.
+_LEAST_GAP_S = 0.001
+
+
+class Server:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def serve(self, path: Path) -> None:
+        await Listener(self._converse).serve(path)
+
+    async def _converse(self, sock: socket.socket, peer: Peer) -> None:
+        async with asyncio.timeout(_HELLO_S):
+            hello = await _receive(sock)
+        if not isinstance(hello, wire.Hello) or hello.version < 1:
+            raise ProtocolError("a connection must open with a hello")
+        if hello.role == "lease" and (tenant := self._service.tenant_of(peer)):
+            packets.send(sock, Welcome(min(hello.version, wire.VERSION)))
+            await self._lease(sock, tenant, peer.pid, hello.holds)
+        elif hello.role != "lease" and (found := self._service.step_of(peer.pid)):
+            await (self._start if hello.role == "start" else self._log)(sock, *found)
+        else:
+            raise ProtocolError("the caller is not in a job of its own that has --gpu-mem")
+
+    async def _start(self, sock: socket.socket, tenant: Tenant, step: Step) -> None:
+        service = self._service
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_START_S):
+                await service.next_round()
+                while service.is_lent(tenant) or service.is_calling_back:
+                    await service.next_round(promptly=False)
+        reading = service.readings.get(tenant.gpu)
+        variables = service.enforcer.variables(tenant, reading)
+        if step.is_first_node and not tenant.use.greeted:
+            tenant.use.greeted = True
+            tenant.say(wording.greeting(tenant, service.gpu_name(tenant), bool(reading)))
+        service.keep(tenant)
+        _write(sock, "".join(f"{name}={value}\0" for name, value in variables.items()))
+
+    async def _log(self, sock: socket.socket, tenant: Tenant, step: Step) -> None:
+        service = self._service
+        tenant.logs[step.id] = lambda line: _write(sock, line)
+        try:
+            tenant.flush()
+            if not isinstance(await _receive(sock), wire.Leave):
+                raise ProtocolError("not the end of a step")
+            is_last = step.is_batch or (step.is_first_node and len(tenant.steps) == 1)
+            if is_last and (service.readings or tenant.use.peak_bytes):
+                tenant.say(wording.summary(tenant, service.gpu_name(tenant)))
+            tenant.is_leaving |= step.is_batch
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_HOLD_EXIT_S):
+                    promptly = True
+                    while step.is_batch and service.holds_exit(tenant):
+                        await service.next_round(promptly)
+                        promptly = False
+        finally:
+            tenant.logs.pop(step.id, None)
+
+    async def _lease(self, sock: socket.socket, tenant: Tenant, pid: int, holds: bool) -> None:
+        leaser = Leaser(pid, lambda message: send_or_drop(sock, message))
+        self._service.join(tenant, leaser, holds)
+        try:
+            while True:
+                message = await _receive(sock)
+                if isinstance(message, wire.Hello | wire.Leave):
+                    raise ProtocolError("not a message about a lease")
+                self._service.hear(leaser, message)
+                await asyncio.sleep(_LEAST_GAP_S)
+        finally:
+            self._service.leave(tenant, leaser)
+
+
+def _write(sock: socket.socket, text: str) -> None:
+    with contextlib.suppress(OSError):
+        sock.send(text.encode(), socket.MSG_NOSIGNAL)
+
+
+async def _receive(sock: socket.socket) -> wire.FromJob:
+    await readable(sock)
+    return packets.receive(sock, wire.FROM_JOB)[0]
