@@ -7,7 +7,7 @@ from moorage.daemons import audit
 from moorage.daemons.audit import Fact, PlannerAction
 from moorage.daemons.planner.state import Eviction, Journal
 from moorage.policies.cluster import Job
-from moorage.slurm.actions import RELEASE_S, Actions, reservation_for
+from moorage.slurm.actions import PLACEMENT_PREFIX, RELEASE_S, Actions, reservation_for
 from moorage.slurm.commands import SlurmError
 from moorage.slurm.values import hostlist
 
@@ -43,6 +43,27 @@ class Changes:
     def unreserve(self, job: str, why: str) -> None:
         with self._audited("unreserve", why, {job: {}}):
             self._actions.unreserve(reservation_for(job))
+
+    def place(self, job: str, uid: int, node: str, lease_s: float, why: str) -> None:
+        with self._audited("place", why, {job: {"nodes": node, "lease_s": lease_s}}):
+            self._actions.reserve(PLACEMENT_PREFIX + job, [node], uid, lease_s)
+            self._actions.attach(job, PLACEMENT_PREFIX + job)
+
+    def renew_placement(self, job: str, lease_s: float) -> None:
+        with self._audited("renew", "its GPU is being left", {job: {"lease_s": lease_s}}, True):
+            self._actions.renew(PLACEMENT_PREFIX + job, lease_s)
+
+    def end_placement(self, job: str, attached: bool) -> None:
+        with self._audited("unreserve", "its placement is over", {job: {}}):
+            try:
+                if attached:
+                    self._actions.attach(job, "")
+            finally:
+                self._actions.unreserve(PLACEMENT_PREFIX + job)
+
+    def defer(self, job: str, for_s: float, why: str) -> None:
+        with self._audited("defer", why, {job: {"for_s": for_s}}, True):
+            self._actions.start_after([job], for_s)
 
     def allow_switches(self, job: str, count: int) -> None:
         with self._audited("raise-switches", "to be on time", {job: {"switches": count}}):

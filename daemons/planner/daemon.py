@@ -19,6 +19,8 @@ from moorage.daemons.planner.desk import Desk
 from moorage.daemons.planner.evictions import Evictions
 from moorage.daemons.planner.exporter import Exporter
 from moorage.daemons.planner.flushes import Flushes
+from moorage.daemons.planner.gpus import board
+from moorage.daemons.planner.gpus.steerer import Steerer
 from moorage.daemons.planner.handovers import Handovers
 from moorage.daemons.planner.health import Health
 from moorage.daemons.planner.limits import Limits
@@ -85,6 +87,8 @@ class Planner:
         )
         self._admission = Admission(journal, self._queries, changes, self._handovers)
         self._limits = Limits(journal, self._evictions, self._look)
+        state_dir = Path(site.config.planner.state_dir)
+        self._steerer = Steerer(journal, self._queries, changes, state_dir)
         self._deadlines = Deadlines(journal, self._queries)
         self._exporter = Exporter(self._switchboard.loop)
         self._health = Health(site, journal, self._reports, self._exporter)
@@ -152,7 +156,7 @@ class Planner:
     def _is_dormant(self) -> bool:
         """Switched off with nothing left to undo, so that Slurm is not even asked."""
         state = self._journal.state
-        busy = state.handovers or state.evictions or state.releases
+        busy = state.handovers or state.evictions or state.releases or self._steerer.is_busy
         return not (self._config.cluster.enabled or busy or self._rehearsals.next_deadline)
 
     def _step(self) -> float:
@@ -163,6 +167,8 @@ class Planner:
         if self._is_dormant():
             self._health.note(None)
             return self._config.planner.poll
+        # Read before the queue, so that it names no tenant that Slurm has not shown as running.
+        gpus = self._reports.gpus()
         survey = self._look()
         acting = bool(survey.state.handovers or survey.state.evictions)
         self._evictions.observe(survey)
@@ -178,6 +184,9 @@ class Planner:
         self._reconcile(survey)
         if acting:
             survey = self._look()
+        with self._attempt():
+            self._steerer.step(survey, gpus)
+        self._switchboard.let_go(board.leavers(gpus))
         # Leases are not renewed during planning. Jobs left over are due again shortly.
         until = time.monotonic() + self._config.preemption.lease / 4
         for job in self._admission.due(survey):
@@ -210,6 +219,7 @@ class Planner:
         moments += [h.notice_at for h in state.handovers.values() if h.notice_at > survey.now]
         moments += [e.deadline for e in state.evictions.values() if e.deadline > survey.now]
         moments += [self._admission.next_look_at, self._rehearsals.next_deadline]
+        moments.append(self._steerer.next_look_at)
         leaving = (e.stage != "marked" and not e.is_flushing for e in state.evictions.values())
         if any(h.stage != "waiting" for h in state.handovers.values()) or any(leaving):
             moments.append(now + _HANDOVER_POLL_S)

@@ -11,6 +11,8 @@ import msgspec
 
 from moorage.daemons.planner import explain, memory
 from moorage.daemons.planner.admission import CANNOT
+from moorage.daemons.planner.gpus import tenants
+from moorage.daemons.planner.gpus.explain import standing as gpu_standing
 from moorage.daemons.planner.health import Health
 from moorage.daemons.planner.rehearsals import Rehearsals
 from moorage.daemons.planner.setbacks import clear_ahead_of_waiters
@@ -102,6 +104,7 @@ class Desk:
             ),
             checkpointing=tuple(checkpointing),
             memory=memory.by_job(survey.reports.tiers(), memory.names_of(jobs)),
+            gpus=tenants.by_gpu(survey.reports.gpus(), memory.names_of(jobs)),
             events=tuple(events[-_RECENT_EVENTS:]),
             flushing=tuple(
                 questions.FlushingStatus(job.id, job.user, _flushing(eviction), eviction.evicted_at)
@@ -117,7 +120,11 @@ class Desk:
         if known is None or viewer not in (None, known.uid):
             raise BadInputError(f"job {job_id}: neither Slurm nor the planner knows it")
         events = tuple(history.events) if history else ()
-        return questions.Why(job_id, _summary(survey, job) if job else "it has ended", events)
+        if job is None:
+            return questions.Why(job_id, "it has ended", events)
+        gpus = tenants.by_gpu(survey.reports.gpus(), memory.names_of([job]))
+        summary = "; ".join(filter(None, (gpu_standing(job.id, gpus), _summary(survey, job))))
+        return questions.Why(job_id, summary, events)
 
     def _to_rehearse(self, survey: Survey, job_id: str, viewer: int | None) -> Job:
         visible = (job.id for job in survey.jobs.values() if viewer in (None, job.uid))

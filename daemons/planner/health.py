@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from moorage.daemons import audit
 from moorage.daemons.planner import memory
 from moorage.daemons.planner.exporter import Exporter
+from moorage.daemons.planner.gpus import tenants
 from moorage.daemons.planner.reports import Reports
 from moorage.daemons.planner.state import Journal
 from moorage.daemons.planner.survey import Survey
@@ -29,6 +30,7 @@ Kind = Literal[
     "nodes_off",
     "rules_ignored",
     "tiers",
+    "gpus",
 ]
 # Of the different things that nodes say, so that a broken cluster still fits on a screen.
 _MOST_NAMED = 3
@@ -92,6 +94,8 @@ class Health(Collector):
             yield "audit", f"on {nodes} {said}"
         for nodes, said in by_saying(lambda each: each.tier_fault):
             yield "tiers", f"memory tiers on {nodes}: {said}"
+        for nodes, said in by_saying(lambda each: each.gpu_fault):
+            yield "gpus", f"shared GPUs on {nodes} are not watched: {said}"
         if fault := self._exporter.fault:
             yield "metrics", fault
         if silent := busy - self._reports.connected():
@@ -130,6 +134,7 @@ class Health(Collector):
         yield _gauge("moorage_pool_bytes", "The most that their pools may hold.", "state", sizes)
         yield self._actions()
         yield from memory.metrics(memory.by_job(self._reports.tiers(), self._names))
+        yield from tenants.metrics(tenants.by_gpu(self._reports.gpus(), self._names))
 
     def _actions(self) -> Metric:
         family = CounterMetricFamily(

@@ -12,6 +12,7 @@ from moorage.protocol.cluster import (
     Answer,
     Ask,
     Flush,
+    GpuReport,
     JobReport,
     Report,
     TierReport,
@@ -51,6 +52,7 @@ class _Node:
     jobs: dict[tuple[int, int], JobReport]
     vitals: Vitals | None = None
     tiers: tuple[TierReport, ...] = ()
+    gpus: tuple[GpuReport, ...] = ()
     disconnected_at: float | None = None
 
 
@@ -64,7 +66,7 @@ class Reports:
         self._actions: Counter[tuple[str, str]] = Counter()
 
     def receive(self, node: str, report: Report) -> bool:
-        """Whether a job's answer to a notice has changed."""
+        """Whether a job's answer to a notice has changed, or the tenants of a GPU."""
         shift = time.time() - report.sent_at
         jobs = {
             (job.raw_id, job.restarts): msgspec.structs.replace(
@@ -74,10 +76,11 @@ class Reports:
         }
         with self._lock:
             before = self._nodes.get(node, _Node({}))
-            self._nodes[node] = _Node(jobs, report.vitals, report.tiers)
+            self._nodes[node] = _Node(jobs, report.vitals, report.tiers, report.gpus)
             if report.vitals:
                 self._count_actions(before.vitals, report.vitals, shift)
-        return _answers(jobs.values()) != _answers(before.jobs.values())
+        has_answered = _answers(jobs.values()) != _answers(before.jobs.values())
+        return has_answered or _tenancy(report.gpus) != _tenancy(before.gpus)
 
     def disconnect(self, node: str) -> None:
         with self._lock:
@@ -98,6 +101,11 @@ class Reports:
         """Of the connected nodes."""
         with self._lock:
             return {name: n.tiers for name, n in self._nodes.items() if not n.disconnected_at}
+
+    def gpus(self) -> dict[str, tuple[GpuReport, ...]]:
+        """Of the connected nodes."""
+        with self._lock:
+            return {name: n.gpus for name, n in self._nodes.items() if not n.disconnected_at}
 
     def actions(self) -> dict[tuple[str, str], int]:
         """What all node daemons have done since the planner started. No count ever falls."""
@@ -200,3 +208,7 @@ def _answers(reports: Iterable[JobReport]) -> set[object]:
         for r in reports
         if r.notice is not None or r.timing
     }
+
+
+def _tenancy(gpus: Iterable[GpuReport]) -> set[object]:
+    return {(t.raw_id, t.state == "leaving", len(t.speeds)) for gpu in gpus for t in gpu.tenants}

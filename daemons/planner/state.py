@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -16,6 +16,8 @@ from moorage.protocol.job import Reason
 from moorage.protocol.questions import Event
 
 log = logging.getLogger(__name__)
+
+Stored = TypeVar("Stored")
 
 VERSION = 1
 _EVENTS_PER_JOB = 40
@@ -167,7 +169,7 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "planner.json"
-        self.state = _read(self._path)
+        self.state = read_versioned(self._path, State, VERSION)
         self.fault: str | None = None
         self._saved = b""
         self.save()
@@ -202,7 +204,7 @@ class Journal:
             return
         self._saved = encoded
         try:
-            _write(self._path, encoded)
+            write_whole(self._path, encoded)
         except OSError as error:
             # All that a hand-over puts into Slurm expires, so it is safe to go on without a file.
             fault = f"cannot write {self._path}: {error.strerror}; a restart would lose history"
@@ -213,26 +215,26 @@ class Journal:
             self.fault = None
 
 
-def _read(path: Path) -> State:
+def read_versioned(path: Path, kind: type[Stored], newest: int) -> Stored:
     try:
         raw = path.read_bytes()
         version = msgspec.json.decode(raw, type=_Versioned).version
-        if version > VERSION:
+        if version > newest:
             raise MoorageError(
                 f"{path}: format {version} is from a newer Moorage; upgrade this one"
             )
-        return msgspec.json.decode(raw, type=State)
+        return msgspec.json.decode(raw, type=kind)
     except FileNotFoundError:
-        return State()
+        return kind()
     except OSError as error:
         raise MoorageError(f"{path}: {error.strerror}") from None
     except (msgspec.MsgspecError, UnicodeError) as error:
         kept = path.replace(path.with_suffix(".damaged"))
         log.error("%s is damaged (%s); kept as %s, starting afresh", path, error, kept.name)
-        return State()
+        return kind()
 
 
-def _write(path: Path, encoded: bytes) -> None:
+def write_whole(path: Path, encoded: bytes) -> None:
     draft = path.with_suffix(".new")
     with open(draft, "wb") as file:
         os.fchmod(file.fileno(), 0o600)

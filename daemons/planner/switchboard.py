@@ -53,6 +53,7 @@ class Switchboard:
         self._lines: dict[str, _Line] = {}
         self._orders: dict[str, tuple[int, Marks]] = {}
         self._images: Mapping[str, Images] = {}
+        self._let_go: Mapping[str, tuple[int, ...]] = {}
         self._serial = 1
         self._enabled = config.cluster.enabled
         self._obedience = threading.Condition()
@@ -84,8 +85,16 @@ class Switchboard:
     def announce(self, images: Mapping[str, Images]) -> None:
         """Tell each node which images are coming. Nothing waits for them."""
         before, self._images = self._images, images
-        for node in images.keys() | before.keys():
-            if images.get(node) != before.get(node) and (line := self._lines.get(node)):
+        self._wake_changed(before, images)
+
+    def let_go(self, leavers: Mapping[str, tuple[int, ...]]) -> None:
+        """Tell each node which of its GPUs' tenants may exit."""
+        before, self._let_go = self._let_go, leavers
+        self._wake_changed(before, leavers)
+
+    def _wake_changed(self, before: Mapping[str, object], after: Mapping[str, object]) -> None:
+        for node in after.keys() | before.keys():
+            if after.get(node) != before.get(node) and (line := self._lines.get(node)):
                 self.loop.call_soon_threadsafe(line.wake.set)
 
     def order(self, marks: Mapping[str, Marks], wait_s: float = 0) -> None:
@@ -190,8 +199,9 @@ class Switchboard:
         while True:
             line.wake.clear()
             serial, marks = self._orders.get(node, (1, ()))
-            images = self._images.get(node, ())
-            await line.link.send(cluster.Orders(time.time(), serial, marks, self._enabled, images))
+            images, let_go = self._images.get(node, ()), self._let_go.get(node, ())
+            orders = cluster.Orders(time.time(), serial, marks, self._enabled, images, let_go)
+            await line.link.send(orders)
             await line.wake.wait()
 
     async def _hear_reports(self, line: _Line, node: str) -> None:

@@ -10,7 +10,16 @@ import typer
 from moorage import config
 from moorage.cli.output import ConfigOption, JsonFlag, print_json, print_table
 from moorage.errors import BadInputError
-from moorage.protocol.questions import AskStatus, AskWhy, Event, MemoryStatus, Status, Why, ask
+from moorage.protocol.questions import (
+    AskStatus,
+    AskWhy,
+    Event,
+    GpuStatus,
+    MemoryStatus,
+    Status,
+    Why,
+    ask,
+)
 from moorage.slurm.values import hostlist
 from moorage.units import format_clock, format_size, format_time, printable
 
@@ -26,7 +35,7 @@ def job_id(text: str) -> str:
 
 
 def status(config_path: ConfigOption = None, as_json: JsonFlag = False) -> None:
-    """Show urgent jobs, hand-overs, checkpoints and memory tiers. Exits 1 if unhealthy."""
+    """Show urgent jobs, hand-overs, checkpoints, memory tiers and GPUs. Exits 1 if unhealthy."""
     answer = ask(config.load(config_path), AskStatus(), Status)
     if as_json:
         print_json(answer)
@@ -78,6 +87,8 @@ def _print_status(answer: Status) -> None:
         print_table("\nJobs that can save", headers, rows)
     if answer.memory:
         _print_memory(answer.memory)
+    if answer.gpus:
+        _print_gpus(answer.gpus)
     if answer.events:
         print("\nLately")
         _print_events(answer.events, named=True)
@@ -93,6 +104,26 @@ def _print_memory(jobs: Sequence[MemoryStatus]) -> None:
     tiers = (f"tier {level}" for level in range(levels))
     headers = ("job", "user", "class", *tiers, "swapped", "promoted", "demoted", "not moved")
     print_table("\nMemory by tier, the fastest first", headers, rows)
+
+
+def _print_gpus(gpus: Sequence[GpuStatus]) -> None:
+    rows = []
+    for gpu in gpus:
+        for job in gpu.tenants:
+            pace = f"{job.steps_per_second:.3g} steps/s" if job.steps_per_second else ""
+            if job.latency_seconds:
+                pace = format_time(job.latency_seconds)
+                pace += f" of {format_time(job.budget_seconds)}" if job.budget_seconds else ""
+            sharing = gpu.verdict + (f" ({gpu.summed_speed:.2f})" if gpu.summed_speed else "")
+            rows.append(
+                (
+                    *(f"{gpu.node}:{gpu.index}", sharing, job.id, printable(job.user), job.role),
+                    *map(format_size, (job.share_bytes, job.used_bytes, job.peak_bytes)),
+                    *(job.enforcement, job.state, pace),
+                )
+            )
+    headers = ("GPU", "sharing", "job", "user", "role", "share", "used", "peak", "limit by")
+    print_table("\nShared GPUs", (*headers, "state", "pace"), rows)
 
 
 def _print_events(events: Sequence[Event], named: bool) -> None:
