@@ -84,7 +84,7 @@ def test_peaks_of_one_and_a_half_budgets_fit_with_leases_and_not_without(gpu_clu
         assert re.search(r"used \S+ MiB between steps.* for leases; next time ask for", job.log)
         assert "over its limit" not in job.log
     gauge.done.set()
-    print(alone, budget_mib, gauge.most / MIB)
+    print(f"alone: {alone}; budget {budget_mib} MiB; together {gauge.most / MIB:.0f} MiB")
     assert max(each["peak"] for each in alone.values()) < gauge.most <= budget_mib * MIB
 
     jobs, gauge = start("1000 --no-leases")

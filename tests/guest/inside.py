@@ -90,8 +90,11 @@ def reload(site):
     os.kill(pid("node.n1"), signal.SIGHUP)
 
 
-def start_slurm(plugin_folder, site, with_cgroups=True, with_moorage=True):
-    """One node with all of the guest's memory, and users 5001 to 5004."""
+def start_slurm(plugin_folder, site, with_cgroups=True, with_moorage=True, gpus=None):
+    """One node with all of the guest's memory, and users 5001 to 5004.
+
+    `gpus` has a stand-in's environment, the node's Gres, and gres.conf.
+    """
     global _sandbox, _environment
     from moorage.sandbox import cluster
     from moorage.sandbox.cluster import Sandbox
@@ -126,12 +129,17 @@ def start_slurm(plugin_folder, site, with_cgroups=True, with_moorage=True):
     }
     if with_cgroups:
         conf |= {"ProctrackType": "proctrack/cgroup", "TaskPlugin": "task/affinity,task/cgroup"}
+    etc = {"cgroup.conf": _CGROUP_CONF} if with_cgroups else {}
+    if gpus:
+        os.environ.update(gpus["environment"])
+        conf |= {"GresTypes": "gpu,shard", "NodeName=n1": f"{conf['NodeName=n1']} {gpus['gres']}"}
+        etc["gres.conf"] = gpus["gres.conf"]
     _sandbox = Sandbox.up(
         Path("/run/box"),
         1,
         site=site,
         slurm_conf=conf,
-        etc={"cgroup.conf": _CGROUP_CONF} if with_cgroups else {},
+        etc=etc,
         with_moorage=with_moorage,
     )
     _environment = _sandbox.environment()

@@ -36,6 +36,8 @@ elif kind == "convolution":
 else:
     model, shape = nn.Sequential(nn.Linear(16, 256), nn.ReLU(), nn.Linear(256, 4)), (270_000, 16)
 model.to(device)
+# A context takes hundreds of megabytes, beside which a step must be large.
+shape = (shape[0] * (8 if device == "cuda" else 1), *shape[1:])
 optimizer = torch.optim.AdamW(model.parameters())
 digest = hashlib.sha256()
 

@@ -105,3 +105,10 @@ int nvmlDeviceSetMemoryLimits_v1(long device, struct limits *limits)
 	close(fd);
 	return access(limits->cgroup, F_OK) ? INVALID : OK;
 }
+
+/* A file named `exclusive` puts the GPU in exclusive-process mode. */
+int nvmlDeviceGetComputeMode(long device, int *mode)
+{
+	*mode = access(path(device, "exclusive"), F_OK) ? 0 : 3;
+	return OK;
+}
