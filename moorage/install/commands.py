@@ -27,7 +27,7 @@ from moorage.install.plan import Plan, Step
 from moorage.install.record import Choices, Record
 from moorage.install.slurm_conf import SlurmConf
 from moorage.install.tree import Tree
-from moorage.install.units import Units
+from moorage.install.units import Units, gpu_right_missing_from
 
 
 def install(
@@ -121,13 +121,19 @@ def uninstall(
 
 
 def _refuse_if_units_are_stale(tree: Tree, old: Record, units: Units) -> None:
-    """Jobs would look for the node daemon in a folder that its unit does not let it use."""
+    """Jobs would count on the node daemon for what its unit does not let it do."""
+    fix = "run `moorage install`, and restart the daemon"
     for daemon, path in (("planner", layout.PLANNER_UNIT), ("node", layout.NODE_UNIT)):
-        is_unedited = record.digest(tree.read(path) or b"") in old.files.get(str(path), ())
-        if is_unedited and (folder := units.folder_missing_from(tree.text(path) or "", daemon)):
+        if record.digest(tree.read(path) or b"") not in old.files.get(str(path), ()):
+            continue
+        unit = tree.text(path) or ""
+        if folder := units.folder_missing_from(unit, daemon):
             raise MoorageError(
-                f"{layout.CONFIG} names {folder}, which {path.name} does not know; run "
-                "`moorage install`, and restart the daemon"
+                f"{layout.CONFIG} names {folder}, which {path.name} does not know; {fix}"
+            )
+        if daemon == "node" and (right := gpu_right_missing_from(unit, units.site)):
+            raise MoorageError(
+                f"{layout.CONFIG} shares GPUs, but {path.name} does not allow {right}; {fix}"
             )
 
 

@@ -54,6 +54,9 @@ NODE_CAPABILITIES = (
     *("CAP_SYS_PTRACE", "CAP_SYS_NICE"),
 )
 _TIER_FOLDERS = "-/sys/kernel/mm/damon -/sys/kernel/mm/page_idle -/sys/kernel/mm/mempolicy"
+# systemd looks a group of devices up when the unit starts, so the module must be loaded by then.
+_DRIVER = "modprobe@nvidia.service"
+_GPU_DEVICES = ("DevicePolicy=closed", "DeviceAllow=char-nvidia* rw")
 
 
 @dataclass(frozen=True)
@@ -105,22 +108,40 @@ class Units:
             lines.append(f"User={self.site.cluster.slurmd_user}")
         if self.choices.image:
             lines += _IN_IMAGE
+            if folder := in_image.mps_folder(self.site):
+                # The runtime would not start without it, as on a node that has no MPS.
+                lines.append(_making(folder, "0755", self.site.cluster.slurmd_user))
         else:
             lines += [
-                *_NATIVE,
-                f"CapabilityBoundingSet={' '.join(NODE_CAPABILITIES)}",
+                *self._node_confinement(),
                 f"ReadWritePaths={_TIER_FOLDERS}",
                 "SocketBindDeny=any",
                 "# Users' images may lie in their homes or in /tmp. Flushers write through",
                 "# descriptors from the job, to which this unit's read-only view does not apply.",
                 "ProtectHome=read-only",
             ]
-        return _unit("node daemon", "munge.service", lines)
+        if not self.site.gpu_model:
+            return _unit("node daemon", "munge.service", lines)
+        after = f"munge.service {_DRIVER} nvidia-persistenced.service"
+        return _unit("node daemon", after, lines, wants=[_DRIVER])
 
     def folder_missing_from(self, unit: str, daemon: str) -> Path | None:
         lines = unit.splitlines()
         folders = in_image.own_folders(self.site, ["daemon", daemon])
         return next((folder for folder in folders if _naming(folder) not in lines), None)
+
+    def _node_confinement(self) -> list[str]:
+        lines, capabilities = list(_NATIVE), list(NODE_CAPABILITIES)
+        if self.site.gpu_model:
+            lines.remove("PrivateDevices=yes")
+            lines += _GPU_DEVICES
+            if folder := self.site.gpus.mps_dir:
+                lines.append(f"ReadWritePaths={_quoted(f'-{folder}')}")
+        if in_image.sets_driver_limits(self.site):
+            lines.remove("ProtectControlGroups=yes")
+            lines.append(f"ReadWritePaths={in_image.CGROUPS}")
+            capabilities.append(in_image.LIMITS_CAPABILITY)
+        return [*lines, f"CapabilityBoundingSet={' '.join(capabilities)}"]
 
     def _commands(self, daemon: str) -> list[str]:
         refresh = self._moorage(
@@ -164,13 +185,38 @@ class Units:
                 # Running jobs and flushers use it while the daemon restarts.
                 lines += ["RuntimeDirectoryPreserve=yes"] * (kind == "Runtime")
             else:
-                # A folder that is there may be shared with others, so it keeps its owner.
-                make = f'test -d "$1" || install -d -m {mode} -o "$2" "$1"'
-                lines.append(
-                    f"ExecStartPre=+{_command(['/bin/sh', '-c', make, 'sh', str(folder), owner])}"
-                )
+                lines.append(_making(folder, mode, owner))
                 lines += [f"ReadWritePaths={_quoted(f'-{folder}')}"] * (self.choices.image is None)
         return lines
+
+
+def setting(unit: str, key: str) -> str:
+    """Its last value, which is the one that counts."""
+    return str(["", *re.findall(rf"(?m)^\s*{key}\s*=\s*(\S+)", unit)][-1])
+
+
+def gpu_right_missing_from(unit: str, site: Config) -> str | None:
+    """What sharing needs that the node daemon's unit denies. One that allows more will do."""
+    if not site.shares_gpus:
+        return None
+    is_image = f"{in_image.HOST_ROOT_VARIABLE}=" in unit
+    if " --nv " not in unit if is_image else setting(unit, "PrivateDevices") == "yes":
+        return "access to the GPUs"
+    is_bounded = is_image or setting(unit, "CapabilityBoundingSet")
+    lacks_capability = is_bounded and in_image.LIMITS_CAPABILITY not in unit
+    lacks_cgroups = setting(unit, "ProtectControlGroups") == "yes"
+    if in_image.sets_driver_limits(site) and (lacks_capability or lacks_cgroups):
+        return "setting the driver's limits"
+    folder = in_image.mps_folder(site)
+    if is_image and folder and _making(folder, "0755", site.cluster.slurmd_user) not in unit:
+        return f"access to {folder}"
+    return None
+
+
+def _making(folder: Path, mode: str, owner: str) -> str:
+    # A folder that is there may be shared with others, so it keeps its owner.
+    make = f'test -d "$1" || install -d -m {mode} -o "$2" "$1"'
+    return f"ExecStartPre=+{_command(['/bin/sh', '-c', make, 'sh', str(folder), owner])}"
 
 
 def _managed_kind(folder: Path) -> str | None:
@@ -186,14 +232,14 @@ def _naming(folder: Path) -> str:
     return f"RequiresMountsFor={_quoted(str(folder))}"
 
 
-def _unit(name: str, after: str, service: Sequence[str]) -> str:
+def _unit(name: str, after: str, service: Sequence[str], wants: Sequence[str] = ()) -> str:
     mounts = [line for line in service if line.startswith("RequiresMountsFor=")]
     lines = [
         "# Written by `moorage install`. Change it with `systemctl edit`, so that upgrades apply.",
         "[Unit]",
         f"Description=Moorage {name}",
         "Documentation=man:moorage(1)",
-        "Wants=network-online.target",
+        f"Wants={' '.join(['network-online.target', *wants])}",
         f"After=network-online.target remote-fs.target nss-user-lookup.target {after}",
         "StartLimitIntervalSec=0",
         *mounts,

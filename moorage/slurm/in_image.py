@@ -31,6 +31,8 @@ CAPABILITIES = (
     *("CAP_SETUID", "CAP_SETGID", "CAP_KILL", "CAP_SYS_PTRACE", "CAP_SYS_CHROOT"),
     *("CAP_CHOWN", "CAP_FOWNER", "CAP_DAC_OVERRIDE", "CAP_DAC_READ_SEARCH", "CAP_SYS_NICE"),
 )
+# The driver takes a limit only from a process with this, and may write it into the cgroup.
+LIMITS_CAPABILITY, CGROUPS = "CAP_SYS_ADMIN", Path("/sys/fs/cgroup")
 _USERS = ("/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/var/lib/sss")
 # The host's would hide the image's own.
 _SYSTEM_FOLDERS = frozenset(map(Path, ("/", "/etc", "/opt", "/usr", "/usr/lib", "/var")))
@@ -90,7 +92,8 @@ def command(
 ) -> list[str]:
     """`arguments` follow `moorage`. `slurm_conf` is None on a configless node.
 
-    The `own_folders` must exist before it runs. `folders` are bound as well, to be written to.
+    The `own_folders` and the `mps_folder` must exist before it runs. `folders` are bound as well,
+    to be written to.
     """
     daemon, files = _daemon(arguments), files or _ThisHost()
     variables = {config.PATH_VARIABLE: str(config_path)}
@@ -98,6 +101,11 @@ def command(
     writable = [Path("/run"), *folders, *own_folders(site, arguments)]
     if site.cluster.munge_socket:
         writable.append(Path(site.cluster.munge_socket).parent)
+    has_gpus = daemon == "node" and bool(site.gpu_model)
+    sets_limits = has_gpus and sets_driver_limits(site)
+    writable += [CGROUPS] * sets_limits
+    if has_gpus and (folder := mps_folder(site)):
+        writable.append(folder)
     readable = _around(config_path, files)
     readable += [path for path in map(Path, _USERS) if files.real(path).exists()]
     if daemon != "node" and (slurm_conf := slurm_conf or _configless(files)):
@@ -107,7 +115,9 @@ def command(
     argv = [runtime, "--quiet", "exec", "--no-privs"]
     user = {"node": site.cluster.slurmd_user, "planner": site.cluster.slurm_user}
     if user.get(daemon, str(os.geteuid())) in ("root", "0"):
-        argv += ["--add-caps", ",".join(CAPABILITIES)]
+        argv += ["--add-caps", ",".join([*CAPABILITIES, *[LIMITS_CAPABILITY] * sets_limits])]
+    # On a host with no driver this does nothing.
+    argv += ["--nv"] * has_gpus
     if daemon:
         argv += ["--no-mount", "home,tmp,cwd", "--pwd", "/"]
     for path in _outermost([*writable, *readable]):
@@ -128,6 +138,18 @@ def own_folders(site: Config, arguments: Sequence[str]) -> list[Path]:
         "node": [site.node.run_dir, site.containers.cache_dir],
     }.get(_daemon(arguments), [])
     return [_above_pattern(Path(name)) for name in names]
+
+
+def sets_driver_limits(site: Config) -> bool:
+    """Whether the node daemon needs the right to."""
+    wanted = bool(site.gpu_model) and site.gpus.mode == "enforce" and "driver" in site.gpus.means
+    return wanted and site.cluster.slurmd_user in ("root", "0")
+
+
+def mps_folder(site: Config) -> Path | None:
+    """Where it needs a bind of its own."""
+    named = site.gpus.mps_dir if site.gpu_model else None
+    return Path(named) if named and not Path(named).is_relative_to("/run") else None
 
 
 def mount(source: Path, destination: Path | None = None, *, read_only: bool = False) -> list[str]:

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from moorage.errors import MoorageError
 from tests.install.hosts import ALL, CONFIG, NODE_UNIT, PLANNER_UNIT, todo
 from tests.support import require
 
@@ -20,6 +21,16 @@ cache_dir = "/scratch/images/%n"
 runtime = "/usr/bin/env"
 """
 IMAGE = '/srv/100% "new"/$run time.sif'
+SHARING = """
+[[gpu_model]]
+type = "t4"
+shards = 14
+memory = "14G"
+[gpus]
+partitions = ["share"]
+"""
+ENFORCING = f'{SHARING}mode = "enforce"\n'
+WITH_MPS = f'{ENFORCING}mps_dir = "/var/mps"\n'
 
 
 def analyze(*arguments):
@@ -30,7 +41,10 @@ def analyze(*arguments):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("config", "image"), [(None, None), (ODD, None), (ODD, IMAGE)])
+@pytest.mark.parametrize(
+    ("config", "image"),
+    [(None, None), (ODD, None), (ODD, IMAGE), (WITH_MPS, None), (ODD + WITH_MPS, IMAGE)],
+)
 def test_systemd_finds_no_fault(make_host, config, image):
     host = make_host({CONFIG: config})
     host.install(*ALL, image=image)
@@ -53,6 +67,52 @@ def test_folders_of_the_sites_choice_are_made_and_opened(make_host):
     assert 'sh "/srv/my state" slurm\n' in planner
     assert "ReadWritePaths=-/scratch/images\n" in node
     assert "RuntimeDirectory=moorage\n" in node and "RuntimeDirectoryPreserve=yes\n" in node
+
+
+def test_sharing_opens_the_gpus_and_only_the_drivers_limits_open_more(host):
+    def unit(config):
+        host.write(CONFIG, config)
+        host.install(*ALL)
+        return set(host.read(NODE_UNIT).splitlines()), host.read(PLANNER_UNIT)
+
+    (plain, planner), (watching, _), (limiting, same) = map(unit, ("", SHARING, ENFORCING))
+    assert planner == same and "nvidia" not in str(plain)
+    assert {line.partition("=")[0] for line in plain - watching} == {
+        *("PrivateDevices", "After", "Wants")
+    }
+    assert {"DevicePolicy=closed", "DeviceAllow=char-nvidia* rw"} <= watching
+    assert unit(f'{ENFORCING}means = ["allocator"]')[0] == watching
+    bounds, protection = sorted(watching - limiting)
+    assert protection == "ProtectControlGroups=yes"
+    assert limiting - watching == {f"{bounds} CAP_SYS_ADMIN", "ReadWritePaths=/sys/fs/cgroup"}
+
+
+def test_in_an_image_only_the_node_daemon_gets_the_driver(make_host):
+    host = make_host({CONFIG: ODD + WITH_MPS})
+    host.install(*ALL, image=IMAGE)
+    units = host.read(NODE_UNIT) + host.read(PLANNER_UNIT)
+    for word in (" --nv ", "CAP_SYS_ADMIN", "source=/sys/fs/cgroup,", "source=/var/mps,"):
+        (line,) = (line for line in units.splitlines() if word in line)
+        assert line.endswith("daemon node")
+    assert "sh /var/mps root\n" in units
+
+
+@pytest.mark.parametrize("image", [None, IMAGE])
+def test_a_refresh_refuses_sharing_that_the_unit_denies_but_never_a_step_back(make_host, image):
+    host = make_host({CONFIG: ODD})
+    host.install("node", image=image)
+    host.write(CONFIG, f'{ODD}{SHARING}mode = "off"')
+    host.refresh()
+    steps = [(SHARING, "access to the GPUs"), (ENFORCING, "the driver's limits")]
+    for config, right in steps + [(WITH_MPS, "/var/mps")] * bool(image):
+        host.write(CONFIG, ODD + config)
+        with pytest.raises(MoorageError, match=f"{right}; run `moorage install`"):
+            host.refresh()
+        host.install()
+        assert host.refresh().steps == []
+    for config in (SHARING, ""):
+        host.write(CONFIG, ODD + config)
+        assert host.refresh().steps == []
 
 
 def test_an_images_binds_follow_the_system_that_is_installed_into(make_host):
