@@ -178,7 +178,7 @@ def _names(site: Config, field: str) -> list[tuple[str, str]]:
     sections = {f"urgent[{i}]": rule for i, rule in enumerate(site.urgent)}
     return [
         (f"{section}.{field}", name)
-        for section, rule in {**sections, "victims": site.victims}.items()
+        for section, rule in {**sections, "victims": site.victims, "gpus": site.gpus}.items()
         for name in getattr(rule, field, None) or ()
         if name != ANY
     ]

@@ -11,7 +11,7 @@ from moorage.doctor import files, patience
 from moorage.doctor.findings import Finding, Topic
 from moorage.doctor.host import Host, is_this_host
 from moorage.errors import MoorageError
-from moorage.install import layout
+from moorage.install import layout, units
 from moorage.protocol import packets
 from moorage.protocol.munge import Munge, MungeError
 from moorage.protocol.questions import AskStatus, Status, ask
@@ -138,14 +138,16 @@ def node(host: Host) -> Iterator[Finding]:
     isolates = host.setting("JobContainerType") or host.setting("NamespaceType")
     if isolates.endswith("tmpfs") and any(map(run_dir.is_relative_to, _PRIVATE_FOLDERS)):
         yield NODE.error(f"{isolates} hides {run_dir} from jobs", "put node.run_dir under /run")
-    yield from _kill_mode(host.root / layout.NODE_UNIT.relative_to("/"))
+    if (unit := node_unit(host)) and units.setting(unit, "KillMode") != "process":
+        name = layout.NODE_UNIT.stem
+        text = f"a restart of {name} would kill the flushers, which are its children"
+        yield NODE.warning(text, f"set KillMode=process, with `systemctl edit {name}`")
 
 
-def _kill_mode(unit: Path) -> Iterator[Finding]:
+def node_unit(host: Host) -> str:
+    """With its drop-ins; empty where there is none."""
+    unit = host.root / layout.NODE_UNIT.relative_to("/")
     if not unit.is_file():
-        return
+        return ""
     parts = [unit, *sorted(unit.with_name(f"{unit.name}.d").glob("*.conf"))]
-    modes = re.findall(r"(?m)^\s*KillMode\s*=\s*(\S+)", "\n".join(map(files.read, parts)))
-    if modes[-1:] != ["process"]:
-        text = f"a restart of {unit.stem} would kill the flushers, which are its children"
-        yield NODE.warning(text, f"set KillMode=process, with `systemctl edit {unit.stem}`")
+    return "\n".join(map(files.read, parts))

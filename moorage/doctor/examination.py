@@ -10,9 +10,11 @@ from moorage.doctor import (
     epilogs,
     gpus,
     kernel,
+    limits,
     patience,
     plugstack,
     runtime,
+    shares,
     submit,
     tiers,
 )
@@ -35,6 +37,7 @@ CHECKS: dict[str, tuple[Check, tuple[Role, ...]]] = {
     "timing": (cluster.timing, _CENTRAL),
     "preemption": (cluster.preemption, _CENTRAL),
     "steering": (tiers.steering, _CENTRAL),
+    "shares": (shares.check, _CENTRAL),
     "submit": (submit.check, _CENTRAL),
     "plugin": (plugstack.check, ("node", "login")),
     "munge": (daemons.munge, _ALL),
@@ -46,6 +49,7 @@ CHECKS: dict[str, tuple[Check, tuple[Role, ...]]] = {
     "kernel": (kernel.features, ("node",)),
     "tiers": (tiers.check, ("node",)),
     "gpus": (gpus.check, ("node",)),
+    "limits": (limits.check, ("node",)),
 }
 _MAX_TEXT = 1000
 

@@ -40,7 +40,7 @@ class Host:
     # As the controller gives them; None if it did not answer.
     live: dict[str, list[str]] | None = None
     nodes: dict[str, Row] | None = None
-    partitions: list[str] | None = None
+    partitions: dict[str, Row] | None = None
     # What went wrong in learning all this.
     troubles: list[Finding] = field(default_factory=list)
     # Of /sys, /proc, /dev and /etc.
@@ -139,7 +139,7 @@ def _ask_controller(host: Host) -> None:
             host.nodes = {row["NodeName"]: row for row in rows if "NodeName" in row}
         if "partitions" not in hidden:
             rows = ask(lambda commands: commands.show("partition"))
-            host.partitions = [row.get("PartitionName", "") for row in rows]
+            host.partitions = {row.get("PartitionName", ""): row for row in rows}
     except MoorageError as error:
         host.troubles.append(SLURM.error(f"cannot ask slurmctld: {error}", "see slurmctld's log"))
 

@@ -31,7 +31,7 @@ def features(host: Host) -> Iterator[Finding]:
     if present:
         yield KERNEL.ok(f"it also has {', '.join(present)}")
     if absent := [f"{name} ({how})" for name, (_, how) in _OPTIONAL.items() if name not in present]:
-        yield KERNEL.note(f"it lacks {', '.join(absent)}; only --mem-tier gains from that")
+        yield KERNEL.note(f"it lacks {', '.join(absent)}; only --mem-tier and --gpu-mem can gain")
 
 
 def memory(host: Host) -> Iterator[Finding]:

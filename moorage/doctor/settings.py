@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from moorage.config import Config
+from moorage.policies.rights import ANY
 from moorage.toml.faults import KeyPath
 from moorage.units import format_size
 
@@ -40,3 +41,30 @@ def doubts(site: Config) -> Iterator[Doubt]:
         yield Doubt(
             ("containers", "staging"), text, "give containers.cache and cache_per_user a size"
         )
+    yield from _sharing(site)
+
+
+def _sharing(site: Config) -> Iterator[Doubt]:
+    gpus = site.gpus
+    for index, model in enumerate(site.gpu_model):
+        key = ("gpu_model", index, "partitions")
+        if not model.partitions:
+            fix = "give names, or take the key out to allow any"
+            yield Doubt(key, "an empty list gives this model to no job", fix)
+        for name in model.partitions:
+            if name not in (ANY, *gpus.partitions):
+                fix = "add it to gpus.partitions, or correct the name"
+                yield Doubt(key, f"GPUs are not shared in {name}", fix)
+    for name in gpus.partitions:
+        if not any(model.is_in(name) for model in site.gpu_model):
+            text = f"no gpu_model is in {name}, so every share is refused there"
+            yield Doubt(("gpus", "partitions"), text, "add it to a model's partitions")
+    if gpus.mps_dir and "mps" not in gpus.means:
+        fix = 'add "mps" to gpus.means, or take the key out'
+        yield Doubt(("gpus", "mps_dir"), "no job is sent to MPS", fix)
+    if gpus.means == ("mps",) and not gpus.mps_dir:
+        text = "MPS is the only one, and has no folder, so shares are only watched"
+        yield Doubt(("gpus", "means"), text, "set gpus.mps_dir")
+    if site.pairing.mode == "enforce" and (not site.gpu_model or gpus.mode == "off"):
+        fix = "switch gpus.mode on" if site.gpu_model else "add gpus.partitions and a [[gpu_model]]"
+        yield Doubt(("pairing", "mode"), "no GPU is shared, so there are no pairs", fix)

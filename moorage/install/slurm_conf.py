@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from moorage.errors import BadInputError
@@ -24,6 +24,8 @@ class SlurmConf:
     path: Path
     # By lower-case key, in the order of the file.
     settings: dict[str, list[str]]
+    # As written, by each line's list of nodes.
+    node_gres: dict[str, str] = field(default_factory=dict)
 
     @property
     def exists(self) -> bool:
@@ -79,12 +81,21 @@ def read(tree: Tree, named: str | None) -> SlurmConf:
     candidates = [Path(named)] if named else [*_USUAL, _SERVED]
     path = next((path for path in candidates if tree.real(path).exists()), candidates[0])
     settings: dict[str, list[str]] = {}
-    for key, value in _settings(tree, path, path.parent, 0):
-        settings.setdefault(key.lower(), []).append(value.strip('"'))
-    return SlurmConf(path, settings)
+    node_gres, default_gres = {}, ""
+    for line in _lines(tree, path, path.parent, 0):
+        found = re.findall(r'(\w+)\s*=[ \t]*("[^"]*"|\S*)', line)
+        pairs = [(key.lower(), value.strip('"')) for key, value in found]
+        for key, value in pairs:
+            settings.setdefault(key, []).append(value)
+        nodes, gres = dict(pairs).get("nodename", ""), dict(pairs).get("gres", default_gres)
+        if nodes.upper() == "DEFAULT":
+            default_gres = gres
+        elif nodes:
+            node_gres[nodes] = gres
+    return SlurmConf(path, settings, node_gres)
 
 
-def _settings(tree: Tree, path: Path, folder: Path, depth: int) -> Iterator[tuple[str, str]]:
+def _lines(tree: Tree, path: Path, folder: Path, depth: int) -> Iterator[str]:
     if depth > _MAX_INCLUDE_DEPTH:
         raise BadInputError(f"{tree.real(path)}: its Include lines go round in a circle")
     text = re.sub(r"(?<!\\)#.*", "", tree.text(path) or "")
@@ -93,6 +104,6 @@ def _settings(tree: Tree, path: Path, folder: Path, depth: int) -> Iterator[tupl
         if include := re.match(r"(?i)\s*include\s+(\S+)", line):
             pattern = include[1].replace("%c", cluster[1].lower() if cluster else "%c")
             for included in tree.matches(folder / pattern):
-                yield from _settings(tree, included, folder, depth + 1)
+                yield from _lines(tree, included, folder, depth + 1)
         else:
-            yield from re.findall(r'(\w+)\s*=[ \t]*("[^"]*"|\S*)', line)
+            yield line

@@ -57,3 +57,19 @@ def test_settings_that_cannot_work_together_are_valid_with_warnings(tmp_path):
         ["site.toml:6", "saves.default_time"],
     ]
     assert done.stdout.endswith("site.toml is valid, with 4 warnings.\n")
+
+
+def test_gpu_settings_that_cannot_work_together_are_warned_of(tmp_path):
+    text = (
+        '[gpus]\npartitions = ["share"]\nmeans = ["driver"]\nmps_dir = "/run/mps"\nmode = "off"\n'
+        '[[gpu_model]]\ntype = "t4"\nshards = 14\nmemory = "14G"\npartitions = ["shaer"]\n'
+        '[pairing]\nmode = "enforce"\n'
+    )
+    warnings = json.loads(check(tmp_path, text, "config", "check", "--json").stdout)["warnings"]
+
+    assert [(warning["line"], warning["key"]) for warning in warnings] == [
+        (10, "gpu_model[0].partitions"),
+        (2, "gpus.partitions"),
+        (4, "gpus.mps_dir"),
+        (12, "pairing.mode"),
+    ]

@@ -64,8 +64,8 @@ def test_a_healthy_cluster_gives_no_alarm_and_each_damage_gives_its_own(start_cl
     report = json.loads(done.stdout)
     assert (done.returncode, report["healthy"], alarms_in(done)) == (0, True, [])
     assert report["roles"] == ["controller", "node"]
-    # This moorage.toml names no partition, account, QOS or feature.
-    unnamed = {"partitions", "accounting", "steering"}
+    # This moorage.toml names no partition, account, QOS, feature or GPU.
+    unnamed = {"partitions", "accounting", "steering", "shares", "limits"}
     assert {f["check"] for f in report["findings"]} == {*CHECKS} - unnamed
     assert contents() == before and not cluster.out("squeue", "-h", "-t", "all")
 
