@@ -86,6 +86,8 @@ def test_wheel_is_one_package_with_the_plugins_sources_and_nothing_stray(dist):
         "moorage/slurm_plugins/job_submit.lua",
         "moorage/slurm_plugins/spank/dispatch.c",
         "moorage/slurm_plugins/spank/moorage.h",
+        "moorage/slurm_plugins/gpu_shares.lua",
+        "moorage/gpu/startup/sitecustomize.py",
         "moorage/sandbox/loopback.c",
         "moorage/py.typed",
     } <= set(names)
