@@ -76,18 +76,25 @@ def worth(jobs: Sequence[Tenant], known: Estimates, prices: Mapping[str, float])
 
 
 def objection(
-    tenants: Sequence[Tenant], job: Tenant, free_shards: int, known: Estimates, slowdown: float
+    tenants: Sequence[Tenant],
+    job: Tenant,
+    free_shards: int,
+    known: Estimates,
+    slowdown: float,
+    wary: bool,
 ) -> Objection | None:
+    """If `wary`, it is enough that a latency budget is more likely broken than kept."""
     if not tenants:
         return None
     # Leases are held in turn, so only the largest has to fit.
     if free_shards - job.shards < max(tenant.borrowed_shards for tenant in tenants):
         return "memory"
     jobs = (*tenants, job)
-    speeds = speeds_together(jobs, known, _CONFIDENCE)
-    if any(each.infers and speed * slowdown < 1 for each, speed in zip(jobs, speeds, strict=True)):
-        return "latency"
-    return "harmful" if sum(speeds) < 1 else None
+    if any(each.infers for each in jobs):
+        speeds = speeds_together(jobs, known, 0 if wary else _CONFIDENCE)
+        if any(each.infers and s * slowdown < 1 for each, s in zip(jobs, speeds, strict=True)):
+            return "latency"
+    return "harmful" if sum(speeds_together(jobs, known, _CONFIDENCE)) < 1 else None
 
 
 def partner(tenant: Tenant, job: Tenant, known: Estimates) -> Partner:

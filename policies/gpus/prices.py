@@ -21,6 +21,7 @@ _DAMPING = 1.02
 
 def prices(speeds: Floats, work: Floats) -> Floats:
     """`speeds[a, b]` is of a beside b. Newton's method, until each kind's work gets done."""
+    # Such a pair takes turns.
     losing = speeds + speeds.T < 1
     speeds = np.where(losing, 0.5, speeds)
     shares = work / work.sum()
@@ -36,4 +37,4 @@ def prices(speeds: Floats, work: Floats) -> Floats:
         priced += step * (_LONGEST_STEP / max(longest, _LONGEST_STEP))
         if longest < _CLOSE_ENOUGH:
             break
-    return np.clip(priced, 0, 1)
+    return priced.clip(0, 1)

@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, count, islice
 from statistics import median
 
 import numpy as np
@@ -40,12 +40,12 @@ __all__ = [
 ]
 
 # These bound the time of a call, and the requests that it causes.
-_MOST_STARTS = 32
+_MOST_STEPS = 40
 _MOST_DEFERRED = 32
 _MOST_CANDIDATES = 160
 _MOST_KINDS = 40
 _MOST_TENANT_KINDS = 160
-_MOST_NODES = 24
+_MOST_NODES = 16
 # In GPUs' worth of work. A smaller gain is within the error of a measurement.
 _LEAST_GAIN = 0.02
 # What a job's place in the queue is worth when its passes are used up. Unless it is taken a little
@@ -178,10 +178,14 @@ class _Round:
         self.started: Counter[int] = Counter()
         self.passed: Counter[int] = Counter()
         self.deferrals: dict[int, Deferral] = {}
+        self.given_up: set[int] = set()
         self.placements: list[Placement] = []
         self._roomy: dict[tuple[str | None, int], set[str]] = {}
         self._estimates: dict[str, Estimates] = {}
         self._prices: dict[str, Mapping[str, float]] = {}
+        self.rank = {job.id: at for at, job in enumerate(waiting)}
+        # The jobs that may not be passed again.
+        self.spent = [job for job in waiting if job.passes >= terms.max_passes]
         self.queued = sum(job.count for job in waiting)
         self.candidates = list(islice(filter(self.fits, waiting), _MOST_CANDIDATES))
         usable = frozenset[str]().union(*{job.nodes for job in self.candidates})
@@ -191,19 +195,21 @@ class _Round:
         self.in_play = self.in_view.keys() | {job.kind for job in self.candidates}
 
     def play(self) -> Steering:
-        while self.started.total() < _MOST_STARTS and (job := next(self.queue(), None)):
+        for step in count():
+            if (job := next(self.queue(), None)) is None:
+                break
             default = next(self.landings(job))
-            if not self.sees(default):
+            if step == _MOST_STEPS or not self.sees(default):
+                self.give_up(default, "harmful")
                 break
             if self.place(job, default):
                 continue
-            prospect = self.prospect(job, default)
-            if prospect.objection and self.may_defer(job, prospect.objection):
-                self.deferrals[job.id] = Deferral(prospect, self.terms.max_wait_s - job.deferred_s)
-                continue
-            if prospect.objection:
-                self.give_up(default)
-            self.start(job, default)
+            against = self.objection(job, default, wary=False)
+            if against and self.may_defer(job, against):
+                avoided = self.prospect(job, default, wary=False)
+                self.deferrals[job.id] = Deferral(avoided, self.terms.max_wait_s - job.deferred_s)
+            elif not (against and self.give_up(default, against)):
+                self.start(job, default)
         return Steering(tuple(self.placements), tuple(self.deferrals.values()))
 
     def queue(self) -> Iterator[Waiting]:
@@ -258,13 +264,21 @@ class _Round:
             and len(self.deferrals) < _MOST_DEFERRED
             # Deferring an array would also stop the element that is to start.
             and job.id not in self.started
+            and job.id not in self.given_up
         )
 
-    def give_up(self, gpu: Gpu) -> None:
-        """A bad start cannot be prevented here, so no job should lose its turn over it."""
-        for job, deferral in list(self.deferrals.items()):
-            if (deferral.avoided.node, deferral.avoided.gpu) == (gpu.node, gpu.index):
-                del self.deferrals[job]
+    def give_up(self, gpu: Gpu, unavoidable: Objection) -> bool:
+        """Drops the deferrals that would only let an equally bad job start there instead."""
+        vain = [
+            job
+            for job, deferral in self.deferrals.items()
+            if (deferral.avoided.node, deferral.avoided.gpu) == (gpu.node, gpu.index)
+            and deferral.avoided.objection in ("harmful", unavoidable)
+        ]
+        for job in vain:
+            del self.deferrals[job]
+        self.given_up.update(vain)
+        return bool(vain)
 
     def place(self, job: Waiting, default: Gpu) -> bool:
         """Places another job on Slurm's node, or Slurm's job on another node, if that is better."""
@@ -283,15 +297,21 @@ class _Round:
         return False
 
     def may_pass(self, job: Waiting, gpu: Gpu) -> bool:
-        return all(self.passes(each) < self.terms.max_passes for each in self.ahead(job, gpu.node))
+        for other in self.spent:
+            if gpu.node in other.nodes and self.left(other):
+                return self.rank[job.id] <= self.rank[other.id]
+        return True
 
     def reserve(self, chosen: Waiting, gpu: Gpu, job: Waiting, default: Gpu) -> None:
-        passes = tuple(other.id for other in self.ahead(chosen, gpu.node))
+        ahead = self.ahead(chosen, gpu.node)
+        passes = tuple(other.id for other in ahead)
         gain = self.gain(chosen, gpu) - self.gain(job, default)
         self.placements.append(
             Placement(self.prospect(chosen, gpu), self.prospect(job, default), gain, passes)
         )
         self.passed.update(passes)
+        if spent := [each for each in ahead if self.passes(each) == self.terms.max_passes]:
+            self.spent = sorted(self.spent + spent, key=lambda each: self.rank[each.id])
         self.start(chosen, gpu)
         # While the node is reserved, Slurm fills the others.
         self.nodes[gpu.node] = self.nodes.pop(gpu.node)
@@ -328,17 +348,12 @@ class _Round:
 
     def ahead(self, job: Waiting, node: str) -> list[Waiting]:
         """With those that lack room now: Slurm may be keeping the node for one of them."""
-        jobs = []
-        for other in self.waiting:
-            if other is job:
-                break
-            if node in other.nodes and self.left(other):
-                jobs.append(other)
-        return jobs
+        before = islice(self.waiting, self.rank[job.id])
+        return [other for other in before if node in other.nodes and self.left(other)]
 
-    def objection(self, job: Waiting, gpu: Gpu) -> Objection | None:
+    def objection(self, job: Waiting, gpu: Gpu, wary: bool = True) -> Objection | None:
         known, slowdown = self.estimates(gpu.model), self.terms.slowdown
-        return objection(_company(gpu), _as_tenant(job), gpu.free_shards, known, slowdown)
+        return objection(_company(gpu), _as_tenant(job), gpu.free_shards, known, slowdown, wary)
 
     def merit(self, job: Waiting, gpu: Gpu) -> float:
         used = min(1, self.passes(job) / max(1, self.terms.max_passes))
@@ -348,14 +363,14 @@ class _Round:
         known, priced, before = self.estimates(gpu.model), self.prices(gpu.model), _company(gpu)
         return worth((*before, _as_tenant(job)), known, priced) - worth(before, known, priced)
 
-    def prospect(self, job: Waiting, gpu: Gpu) -> Prospect:
+    def prospect(self, job: Waiting, gpu: Gpu, wary: bool = True) -> Prospect:
         tenants, newcomer = _company(gpu), _as_tenant(job)
         if not tenants:
             return Prospect(job.id, gpu.node, gpu.index, (), 1, 1, None)
         known = self.estimates(gpu.model)
         speeds = speeds_together((*tenants, newcomer), known)
         partners = tuple(partner(tenant, newcomer, known) for tenant in tenants)
-        against = self.objection(job, gpu)
+        against = self.objection(job, gpu, wary)
         return Prospect(job.id, gpu.node, gpu.index, partners, speeds[-1], sum(speeds), against)
 
     def estimates(self, model: str) -> Estimates:
