@@ -6,6 +6,8 @@ local UNIT_MIB = { k = 1 / 1024, m = 1, g = 1024, t = 1024 * 1024 }
 local TRES_FIELDS = { "tres_per_node", "tres_per_job", "tres_per_socket", "tres_per_task" }
 -- Time for the planner to choose a new job's node.
 local STEERING_S = 3
+-- The spelling changed in 23.11. Lua is told no release, but this error came with that one.
+local GRES = slurm.ESLURM_INVALID_EXTRA and "gres/" or "gres:"
 
 -- Slurm would take a bare number for megabytes, and people mean gigabytes.
 local function parse_size_mib(text)
@@ -144,8 +146,7 @@ local function check_share(text, role, job, partitions, is_urgent)
         slurm.log_user("moorage: --gpu-mem fits best on %s; for another model, add --gres=shard:MODEL",
             type)
     end
-    -- Every release reads this spelling.
-    others[#others + 1] = string.format("gres:shard:%s%d", type and type .. ":" or "", share.shards)
+    others[#others + 1] = string.format("%sshard:%s%d", GRES, type and type .. ":" or "", share.shards)
     job.tres_per_node = table.concat(others, ",")
     if policy.gpus.steered and not is_urgent and (job.immediate or 0) == 0 then
         job.begin_time = math.max(job.begin_time or 0, os.time() + STEERING_S)
@@ -154,7 +155,7 @@ local function check_share(text, role, job, partitions, is_urgent)
         type and ",model=" .. type or "")
 end
 
--- Slurm 22.05 gives a GPU that is being shared to a job that asks for a whole one.
+-- Before 23.11.5, Slurm gives a GPU that is being shared to a job that asks for a whole one.
 local function check_unshared(job, partition_names)
     local gpus = policy and policy.gpus
     if not (gpus and gpus.shared and gpus.shares_only and gpu_requests(job)[1]) then

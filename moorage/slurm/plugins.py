@@ -16,7 +16,7 @@ _SOURCES = Path(__file__).parent.parent / "slurm_plugins"
 
 
 def compile_library(sources: Sequence[Path], output: Path) -> None:
-    _compile(sources, output, "-shared", "-fPIC")
+    _compile(sources, output, "-shared", "-fPIC", "-pthread")
 
 
 def _compile(sources: Sequence[Path], output: Path, *options: str) -> None:

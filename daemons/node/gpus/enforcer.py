@@ -39,16 +39,15 @@ class Enforcer:
         found: dict[str, str] = {}
         wanted = terms.means if self._enforces and tenant.driver_bytes is None else ()
         tenant.use.means, tenant.use.cap_bytes = [], None
-        if "mps" in wanted and terms.mps_dir and mps.is_running(terms.mps_dir):
+        # The site may need MPS whatever bounds the job, as for a GPU in exclusive mode.
+        if terms.mps_dir and mps.is_running(terms.mps_dir):
+            found |= {"CUDA_MPS_PIPE_DIRECTORY": terms.mps_dir, "MOORAGE_FLAG_MPS": "1"}
+        if found and "mps" in wanted:
             # It is fixed when a process starts, so it must leave room for leases.
-            cap_bytes = share_bytes + self._reserve_bytes(reading)
+            cap_bytes = share_bytes + self._reserve_bytes(tenant, reading)
             tenant.use.means.append("mps")
             tenant.use.cap_bytes = cap_bytes
-            found |= {
-                "CUDA_MPS_PIPE_DIRECTORY": terms.mps_dir,
-                "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={cap_bytes >> 20}M",
-                "MOORAGE_FLAG_MPS": "1",
-            }
+            found["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={cap_bytes >> 20}M"
         if "allocator" in wanted and self._lay_hook():
             tenant.use.means.append("allocator")
             found |= {
@@ -91,7 +90,7 @@ class Enforcer:
                 task.add_done_callback(self._endings.discard)
 
     async def _end(self, tenant: Tenant) -> None:
-        if folder := "mps" in tenant.use.means and self._site.config.gpus.mps_dir:
+        if (folder := self._site.config.gpus.mps_dir) and mps.is_running(folder):
             await mps.terminate(folder, list(tenant.used))
         seen: set[psutil.Process] = set()
         for number in (signal.SIGTERM, signal.SIGKILL):
@@ -128,11 +127,12 @@ class Enforcer:
             return "mps" if "mps" in tenant.use.means else "allocator"
         return "watch" if self._enforces and is_watched else "none"
 
-    def _reserve_bytes(self, reading: Reading | None) -> int:
-        """What the site keeps out of this GPU's shards. Its model is the largest that it holds."""
-        total = reading.total_bytes if reading else 0
-        sizes = (model.memory for model in self._site.config.gpu_model if model.memory <= total)
-        return total - max(sizes, default=total)
+    def _reserve_bytes(self, tenant: Tenant, reading: Reading | None) -> int:
+        """What the site keeps out of this GPU's shards. Where Slurm names no model, the least."""
+        total, named = reading.total_bytes if reading else 0, tenant.steps[0].shards.lower()
+        models = [model for model in self._site.config.gpu_model if model.memory <= total]
+        own = [model for model in models if f"shard:{model.type.lower()}:" in named]
+        return total - max((model.memory for model in own or models), default=total)
 
     def _lay_hook(self) -> bool:
         path, draft = self._hook_dir / _HOOK.name, self._hook_dir / "draft"
