@@ -28,6 +28,7 @@ class Hello(msgspec.Struct, tag="hello", frozen=True):
     """Opens every connection.
 
     start: slurmstepd; is sent NAME=VALUE entries, each ending in a null, once the share is free.
+        One with no name is the log's first line.
     log: slurmstepd; is sent lines for the job's log, and sends Leave when its tasks have exited.
     lease: a process of the job; answered by Welcome or Refused.
     """

@@ -49,10 +49,11 @@ class Decision:
 
 
 def limit_bytes(share_bytes: int, processes: Sequence[Process]) -> int:
-    """Of a job: its share, or more while it holds a lease."""
-    if all(p.ceiling_bytes is None for p in processes):
-        return share_bytes
-    return max(share_bytes, sum(p.ceiling_bytes or p.used_bytes for p in processes))
+    """Of a job: its share, or more while it holds a lease, which is for the holder alone."""
+    holders = [p for p in processes if p.ceiling_bytes is not None]
+    left_bytes = max(0, share_bytes - sum(p.rest_bytes for p in holders))
+    others = sum(p.used_bytes for p in processes if p.ceiling_bytes is None)
+    return max(share_bytes, sum(p.ceiling_bytes or 0 for p in holders) + min(others, left_bytes))
 
 
 class _Ledger:
@@ -123,10 +124,13 @@ def decide(
     for waiter in waiters:
         holders = ledger.borrowers()
         holders += [p for p in ledger.holders() if p.job == waiter.job and p not in holders]
-        most = ledger.room(waiter.job, [p.pid for p in holders])
+        everyone = [p.pid for p in holders]
+        most = ledger.room(waiter.job, everyone)
         extra = most if waiter.extra_bytes is None else waiter.extra_bytes
         room = ledger.own(waiter.job) if is_blocked else ledger.room(waiter.job)
-        if extra > most:
+        is_over = ledger.claims(everyone)[waiter.job] > shares[waiter.job]
+        # A grant would make a neighbour's share part of this job's limit.
+        if extra > most or (is_over and ledger.free(everyone) < 0):
             stuck[waiter.pid] = most
         elif extra <= room:
             # With nobody else to ask for it, the slack is better used for a step that grows.

@@ -24,7 +24,8 @@
 #define LEAVE "{\"type\":\"leave\"}"
 
 static char record[PATH_MAX], socket_path[SOCKET_PATH_BYTES];
-static bool recorded, answered, is_first_node, greets, relaying;
+static bool recorded, is_first_node, relaying;
+static char greeting[512];
 static unsigned long long share_mib;
 static pthread_t relay;
 static int ending;
@@ -135,12 +136,13 @@ static void export_variable(spank_t spank, char *name)
 void export_share(spank_t spank)
 {
 	char answer[8192], bytes[32];
+	bool is_told;
 	size_t size;
 	int fd;
 
 	if (!recorded)
 		return;
-	greets = is_first_node && spank_getenv(spank, "MOORAGE_GPU_MEM", bytes, sizeof(bytes));
+	is_told = !is_first_node || !spank_getenv(spank, "MOORAGE_GPU_MEM", bytes, sizeof(bytes));
 	snprintf(bytes, sizeof(bytes), "%llu", share_mib << 20);
 	spank_setenv(spank, "MOORAGE_GPU_MEM", bytes, 1);
 	spank_setenv(spank, "MOORAGE_GPU_ENFORCEMENT", "none", 1);
@@ -149,10 +151,15 @@ void export_share(spank_t spank)
 	fd = greet_daemon(socket_path, "start");
 	size = receive(fd, answer, sizeof(answer), START_MS);
 	close(fd);
-	answered = size > 0;
+	if (!size && !is_told)
+		snprintf(greeting, sizeof(greeting), "this job may use %llu MiB of its GPU; nothing "
+			 "enforces that until the node daemon answers", share_mib);
 	for (char *entry = answer, *next; entry < answer + size; entry = next) {
 		next = entry + strlen(entry) + 1;
-		export_variable(spank, entry);
+		if (*entry == '=')
+			snprintf(greeting, sizeof(greeting), "%s", entry + 1);
+		else
+			export_variable(spank, entry);
 	}
 }
 
@@ -162,9 +169,6 @@ static void *relay_log(void *unused)
 	int *daemon = &watched[1].fd;
 	char line[2048];
 
-	if (!answered && greets)
-		slurm_spank_log("moorage: this job may use %llu MiB of its GPU; nothing enforces that "
-				"until the node daemon answers", share_mib);
 	do {
 		if (watched[1].revents && receive(*daemon, line, sizeof(line), 0)) {
 			slurm_spank_log("moorage: %s", line);
@@ -196,6 +200,8 @@ void start_share_log(spank_t spank)
 	if (!recorded || spank_get_item(spank, S_JOB_LOCAL_TASK_COUNT, &tasks) || ++forked != tasks ||
 	    (ending = eventfd(0, EFD_CLOEXEC)) < 0)
 		return;
+	if (*greeting)
+		slurm_spank_log("moorage: %s", greeting);
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &before);
 	relaying = !pthread_create(&relay, NULL, relay_log, NULL);

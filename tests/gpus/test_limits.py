@@ -27,7 +27,7 @@ def test_g1_job_over_its_memory_is_warned_then_fails_alone_with_the_numbers(gpu_
     offender = occupant(cluster, "bad", 1000, script="srun {}; echo next line")
     elsewhere = occupant(cluster, "far", 500, size="2G")
     greeting = "moorage: this job may use 4.0 GiB of GPU 0 (Stand-in) of n1; PyTorch's allocator"
-    assert offender.wait_log(greeting).log.count("may use") == 1
+    assert offender.log.startswith(greeting) and offender.log.count("may use") == 1
     wait_tenant(cluster, elsewhere, lambda job, gpu: job.used_bytes and gpu.index == 1, "on GPU 1")
     wait_tenant(cluster, offender, lambda job, gpu: job.used_bytes == 1000 * MIB, "to be seen")
     row = f"n1:0 together {neighbour.id} root infer 4.0 GiB 2.9 GiB 2.9 GiB allocator running"

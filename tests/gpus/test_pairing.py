@@ -108,9 +108,10 @@ def test_job_that_suits_the_tenant_follows_a_leaver_and_nobody_is_passed_for_eve
     array.wait_log("occupying")
     assert "steered, ahead of 1 job" in cluster.story(f"{array.id}_1")
     assert loud.state == "PENDING"
+    wait_for(lambda: not cluster.reservations(), "the placement to end")
     cluster.out("scancel", f"{array.id}_1")
     loud.wait_log("occupying")
-    wait_for(lambda: not cluster.reservations(), "the reservations to go")
+    assert not cluster.reservations() and not audit(cluster, outcome="failed")
 
 
 @pytest.mark.lasts(40)

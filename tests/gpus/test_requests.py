@@ -61,8 +61,11 @@ def test_share_becomes_the_shards_of_a_model_that_holds_it_or_is_refused(gpu_clu
         (whole, "Partition=main", False),
         (whole, "Comment=mine", True),
     ]:
-        done = cluster.run("scontrol", "update", f"JobId={job.id}", change)
-        assert (done.returncode == 0) == is_allowed, change
+        # By its effect: 24.11 now and then calls a change of partition that it has made a failure.
+        field = change.partition("=")[0].replace("TresPerNode", "tres-per-node")
+        before = job.field(field)
+        cluster.run("scontrol", "update", f"JobId={job.id}", change)
+        assert (job.field(field) != before) == is_allowed, change
 
     said = "echo on $SLURMD_NODENAME $SLURM_SHARDS_ON_NODE $MOORAGE_GPU_MEM"
     script = f"srun bash -c '{said}'; srun --gpu-mem=9G true; sbatch -H -o /dev/null --wrap=true"

@@ -45,6 +45,12 @@ def test_request_that_cannot_fit_blocks_nobody_and_a_paused_job_gets_nothing():
     assert (decision.stuck, decision.grants) == ({1: 75}, {2: 80})
 
 
+def test_lease_covers_no_other_process_and_no_rest_in_a_neighbours_share():
+    assert limit_bytes(10, [holding(1, 50), Process(9, 1, 3)]) == 53
+    assert limit_bytes(10, [holding(1, 50), Process(9, 1, 40)]) == 55
+    assert decide(100, SHARES, [replace(waiting(1, 0), used_bytes=85)], (), 1).stuck == {1: 0}
+
+
 def test_without_a_reading_every_step_goes_and_no_lease_is_kept():
     decision = decide(None, SHARES, [holding(1, 50), waiting(2, None), waiting(3, 1)], {3}, 1)
     assert (list(decision.grants), decision.recalls) == ([2], {1: False, 2: False})

@@ -13,6 +13,7 @@ from moorage.units import format_size, format_time
 # A step may take this many times its longest before it counts as hung, up to a multiple of the
 # site's timeout, since the job says how long that was.
 _SLOWER, _MOST_TIMEOUTS = 3, 10
+_EXIT_S = 3
 
 
 def hear(leaser: Leaser, message: wire.FromJob, now: float) -> None:
@@ -21,12 +22,24 @@ def hear(leaser: Leaser, message: wire.FromJob, now: float) -> None:
         leaser.steps += message.steps
         leaser.budget_s = message.budget_s
         return
+    if isinstance(message, wire.Leave):
+        leaser.want = None
+        return
     leaser.ceiling_bytes, leaser.recalled_at, leaser.nudged = None, None, False
     if isinstance(message, wire.Want):
         leaser.want, leaser.since, leaser.step_s = message, now, message.step_s
         leaser.extra_bytes = message.extra_bytes or leaser.extra_bytes
     else:
         leaser.want, leaser.has_released = None, True
+
+
+def drop_gone(tenant: Tenant, now: float) -> None:
+    """A process closes its socket a little before the driver has its memory back."""
+    tenant.leasers = [
+        leaser
+        for leaser in tenant.leasers
+        if leaser.left_at is None or (leaser.pid in tenant.used and now < leaser.left_at + _EXIT_S)
+    ]
 
 
 def note_rest(tenant: Tenant) -> None:

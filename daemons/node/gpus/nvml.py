@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,15 +37,15 @@ class Nvml:
         self._calls: SimpleQueue[tuple[Callable[[Any], Any], Future[Any]]] = SimpleQueue()
         self._last: Future[Any] | None = None
         self._is_open = False
-        # Of the GPUs that could not be read last time.
+        # Why a GPU last could not be read.
         self.faults: dict[int, str] = {}
 
-    async def read(self) -> dict[int, Reading]:
+    async def read(self, only: Collection[int] | None = None) -> dict[int, Reading]:
         """By index. One lost GPU does not hide the others."""
 
         def read_all(nvml: Any) -> dict[int, Reading]:
-            readings, faults = {}, {}
-            for index in range(nvml.nvmlDeviceGetCount()):
+            readings, faults = {}, dict(self.faults)
+            for index in only or range(nvml.nvmlDeviceGetCount()):
                 try:
                     readings[index] = _read(nvml, nvml.nvmlDeviceGetHandleByIndex(index))
                 except nvml.NVMLError as error:

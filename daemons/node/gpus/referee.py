@@ -16,6 +16,8 @@ _LEAST_STEPS, _LONGEST_TURNS = 3, 10
 _LEAST_REQUESTS = 20
 # A job that has not stepped for a turn, or for this many of its steps, is not waited for.
 _IDLE_STEPS = 5
+# A job whose steps were too slow to be timed is left alone for this many turns.
+_UNTIMED_TURNS = 100
 
 
 class Referee:
@@ -27,10 +29,9 @@ class Referee:
         self.speeds: dict[tuple[int, int], float] = {}
         # When the last paused job had finished its step. Steps count from then.
         self._settled_at: float | None = None
+        self._untimed_until: dict[int, float] = {}
 
     def tend(self, tenants: Sequence[Tenant], site: Pairing, now: float) -> None:
-        parts = {tenant.job: _part(tenant, site.turn, now) for tenant in tenants}
-        members = {job: part for job, part in parts.items() if part and site.mode != "off"}
         rota = self.rota
         budgets = {t.job: each.budget_s for t in tenants for each in t.leasers if each.budget_s}
         self.terms = Terms(site.turn, site.slowdown, budgets)
@@ -39,9 +40,19 @@ class Referee:
             self._settled_at = now
         running = [t for t in tenants if t.job in rota.running and _counts(rota.members[t.job])]
         paces = self._measure(running, _LEAST_STEPS)
-        is_over = now >= rota.until and (
-            len(paces) == len(running) or now >= rota.since + _LONGEST_TURNS * site.turn
-        )
+        is_over = now >= rota.until and len(paces) == len(running)
+        untimed = {job: until for job, until in self._untimed_until.items() if until > now}
+        if now >= max(rota.until, rota.since + _LONGEST_TURNS * site.turn):
+            # Or its trial would never end, and those who wait for that would starve.
+            is_over, paces = True, self._measure(running, 1)
+            slow = (tenant.job for tenant in running if tenant.job not in paces)
+            untimed |= dict.fromkeys(slow, now + _UNTIMED_TURNS * site.turn)
+        self._untimed_until = untimed
+        members: dict[int, Part] = {
+            tenant.job: "unmeasured" if tenant.job in untimed else part
+            for tenant in tenants
+            if site.mode != "off" and (part := _part(tenant, site.turn, now))
+        }
         serving = [tenant for tenant in running if tenant.share.infers]
         is_broken = turns.over_budget(rota, self._measure(serving, _LEAST_REQUESTS), self.terms)
         enforces = site.mode == "enforce"

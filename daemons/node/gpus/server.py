@@ -54,7 +54,7 @@ class Server:
         variables = service.enforcer.variables(tenant, reading)
         if step.is_first_node and not tenant.use.greeted:
             tenant.use.greeted = True
-            tenant.say(wording.greeting(tenant, service.gpu_name(tenant), bool(reading)))
+            variables[""] = wording.greeting(tenant, service.gpu_name(tenant), bool(reading))
         service.keep(tenant)
         _write(sock, "".join(f"{name}={value}\0" for name, value in variables.items()))
 
@@ -86,7 +86,7 @@ class Server:
                 message = await _receive(sock)
                 if isinstance(message, wire.Hello | wire.Leave):
                     raise ProtocolError("not a message about a lease")
-                self._service.hear(leaser, message)
+                self._service.hear(tenant, leaser, message)
                 await asyncio.sleep(_LEAST_GAP_S)
         finally:
             self._service.leave(tenant, leaser)

@@ -21,6 +21,7 @@ from moorage.daemons.node.gpus.report import outline, report
 from moorage.daemons.node.gpus.tenant import Leaser, Tenant
 from moorage.daemons.node.jobs import Jobs
 from moorage.daemons.site import Site
+from moorage.errors import MoorageError
 from moorage.protocol import gpu as wire
 from moorage.protocol.cluster import GpuReport
 from moorage.protocol.packets import Peer
@@ -34,7 +35,7 @@ _IDLE_POLL_S = 10
 _REPORT_S = 5
 # After a restart, time for the holders of leases to call back before any is granted or ended.
 _CALL_BACK_S = 1
-_EXIT_S = 3
+_MAX_LEASERS = 256
 
 
 class Service:
@@ -49,9 +50,9 @@ class Service:
         # By pid, since when it has run and its job. A process that leaves its parent stays known.
         self._owners: dict[int, tuple[int | None, int]] = {}
         # A message counts only from the next reading on, which then shows its effect.
-        self._inbox: list[tuple[Leaser, wire.FromJob]] = []
+        self._inbox: list[tuple[Tenant, Leaser, wire.FromJob]] = []
         self._woken, self._tended = asyncio.Event(), asyncio.Condition()
-        self._rounds = 0
+        self._rounds, self._all_read_at = 0, -math.inf
         self._tended_at = self._reported_at = self._listed_at = time.monotonic()
         self._calm_until = self._tended_at + _CALL_BACK_S * bool(self._records.steps())
         self._kept: dict[int, Use] = {}
@@ -104,6 +105,8 @@ class Service:
         return tenant if tenant and tenant.steps[0].uid == peer.uid else None
 
     def join(self, tenant: Tenant, leaser: Leaser, holds: bool) -> None:
+        if len(tenant.leasers) >= _MAX_LEASERS:
+            raise MoorageError(f"more than {_MAX_LEASERS} processes of this job lease")
         leaser.heard_at = leaser.since = now = time.monotonic()
         if holds and now < self._calm_until:
             # What the last daemon granted is not known, so nothing is lent until it is back.
@@ -114,18 +117,16 @@ class Service:
             leaser.send(wire.Recall())
         tenant.leasers = [*(each for each in tenant.leasers if each.pid != leaser.pid), leaser]
 
-    def hear(self, leaser: Leaser, message: wire.FromJob) -> None:
+    def hear(self, tenant: Tenant, leaser: Leaser, message: wire.FromJob) -> None:
         if isinstance(message, wire.Steps):
             lender.hear(leaser, message, time.monotonic())
         else:
-            self._inbox.append((leaser, message))
+            self._inbox.append((tenant, leaser, message))
             self._woken.set()
 
     def leave(self, tenant: Tenant, leaser: Leaser) -> None:
-        # It may not have exited yet, so its memory is not held against its job at once.
-        tenant.leasers = [each for each in tenant.leasers if each is not leaser]
-        tenant.excused_until = time.monotonic() + _EXIT_S * (leaser.ceiling_bytes is not None)
-        self._woken.set()
+        leaser.left_at = time.monotonic()
+        self.hear(tenant, leaser, wire.Leave())
 
     def is_lent(self, tenant: Tenant) -> bool:
         """Whether a part of a new tenant's share is still in a neighbour's lease."""
@@ -177,9 +178,11 @@ class Service:
         self._owners |= {pid: (begun[pid], job) for pid, job in owners.owners(fresh, steps).items()}
         return {pid: self._owners[pid][1] for pid in pids if pid in self._owners}
 
-    async def _read(self) -> None:
+    async def _read(self, only: set[int] | None) -> None:
+        self._all_read_at = self._all_read_at if only else time.monotonic()
+        kept = {index: each for index, each in self.readings.items() if only and index not in only}
         try:
-            self.readings = await self._nvml.read()
+            self.readings = kept | await self._nvml.read(only)
             lost = sorted({tenant.gpu for tenant in self._tenants.values()} - self.readings.keys())
             causes = (f"GPU {i}: {self._nvml.faults.get(i, 'NVML has none such')}" for i in lost)
             self.fault = "; ".join(causes)
@@ -206,10 +209,12 @@ class Service:
         if time.monotonic() > self._listed_at + _POLL_S:
             self._list()
         inbox, self._inbox = self._inbox, []
-        for leaser, message in inbox:
+        for _, leaser, message in inbox:
             lender.hear(leaser, message, time.monotonic())
         if self._tenants:
-            await self._read()
+            # Each GPU takes the driver milliseconds, for which a step is waiting.
+            is_soon = inbox and time.monotonic() < self._all_read_at + _POLL_S
+            await self._read({tenant.gpu for tenant, _, _ in inbox} if is_soon else None)
         else:
             self.readings, self.fault = {}, ""
             await self._nvml.close()
@@ -244,10 +249,11 @@ class Service:
             await self.enforcer.bound(tenant, list(self.readings))
 
         for tenant in tenants:
+            lender.drop_gone(tenant, now)
             lender.note_rest(tenant)
             lender.revoke_hung(tenant, config.gpus.lease_timeout, now)
             await bound(tenant)
-            if reading and now >= tenant.excused_until:
+            if reading:
                 self.enforcer.watch(tenant, encroaches, elapsed_s, now)
         referee.tend(tenants, config.pairing, now)
         for tenant in (tenant for tenant in tenants if tenant.job in referee.rota.paused):

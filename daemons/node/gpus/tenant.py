@@ -38,6 +38,7 @@ class Leaser:
     # It has released, and its use at rest has not been read yet.
     has_released: bool = False
     is_stuck: bool = False
+    left_at: float | None = None
     step_s: float = 0
     extra_bytes: int = 0
     budget_s: float | None = None
@@ -62,7 +63,6 @@ class Tenant:
     # What the driver was last told. It is not asked again once it has refused.
     driver_bytes: int | None = None
     driver_refused: bool = False
-    excused_until: float = 0
     is_ending: bool = False
     # It has been asked to save, for which it must reach its next step.
     is_marked: bool = False

@@ -39,7 +39,7 @@ def summary(tenant: Tenant, gpu: str) -> str:
     use, share_bytes = tenant.use, tenant.share.size_bytes
     opening = f"of its {format_size(share_bytes)} on {gpu} this job"
     if not use.peak_bytes:
-        return f"{opening} was never seen to use any; it may need no GPU"
+        return f"{opening} was not seen to use any"
     peak = format_size(use.peak_bytes)
     needed = use.rest_bytes if use.rest_bytes and not use.ended else use.peak_bytes
     used = f"used {peak} at most"

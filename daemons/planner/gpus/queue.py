@@ -32,6 +32,8 @@ class Queue:
         # When each was first deferred, and until when it now is.
         self.deferred_at: dict[str, float] = {}
         self.deferred_until: dict[str, float] = {}
+        # Those that were seen with a start time which is not ours.
+        self._begin_later: set[str] = set()
         self.has_more_to_read = False
 
     def jobs(self, survey: Survey, partitions: Collection[str]) -> list[Job]:
@@ -42,6 +44,13 @@ class Queue:
         for table in (self._demands, self.passes, self.deferred_at, self.deferred_until):
             for gone in [j for j in table if j not in survey.jobs or survey.jobs[j].nodes]:
                 del table[gone]
+        self._begin_later = {
+            job.id
+            for job in survey.jobs.values()
+            if job.state == "PENDING" and job.request.share and job.eligible_at is not None
+            if job.id in self._begin_later or job.eligible_at > survey.now
+            if not self.is_held_by_us(job, survey.now)
+        }
         eligible = [
             job
             for job in survey.jobs.values()
@@ -99,7 +108,8 @@ class Queue:
 
     def is_held_by_us(self, job: Job, now: float) -> bool:
         """An evicted job's start time is the hand-over's, and an owner may set a later one."""
-        fresh_until = now + SUBMIT_HOLD_S if job.request.share and not job.restarts else 0
+        is_new = job.request.share and not job.restarts and job.id not in self._begin_later
+        fresh_until = now + SUBMIT_HOLD_S if is_new else 0
         until = max(fresh_until, self.deferred_until.get(job.id, 0) + 2)
         return job.eligible_at is not None and job.eligible_at <= until
 

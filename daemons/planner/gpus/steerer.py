@@ -136,7 +136,8 @@ class Steerer:
         }
         self._setbacks = {job: at for job, at in self._setbacks.items() if at > survey.now}
         for name, placed in list(self._placed.items()):
-            job = survey.jobs.get(name)
+            # squeue folds a waiting element back into its array's row.
+            job = survey.jobs.get(name) or self._queries.job(name)
             waits = job is not None and job.state == "PENDING"
             if waits and not closes_all and survey.now < placed.began_at + _LONGEST_PLACEMENT_S:
                 if placed.node in leaving and survey.now > placed.until - _PLACEMENT_S * 2 / 3:
@@ -147,11 +148,17 @@ class Steerer:
             if waits and not closes_all and placed.source:
                 self._journal.record(name, f"it did not start on {placed.node}, so Slurm places it")
                 self._setbacks |= dict.fromkeys((name, placed.source), survey.now + _SETBACK_S)
-            self._close(name, attached=job is not None and bool(job.reservation))
+            self._close(
+                name, attached=job is not None and job.reservation.startswith(PLACEMENT_PREFIX)
+            )
 
     def _close(self, job: str, attached: bool) -> None:
-        with contextlib.suppress(SlurmError):
+        try:
             self._changes.end_placement(job, attached)
+        except SlurmError:
+            # It is tried again until the reservation has expired.
+            if time.time() < self._placed[job].until:
+                return
         del self._placed[job]
 
     def _decide(self, survey: Survey, reports: Reports, jobs: list[Job]) -> Steering:
@@ -239,6 +246,7 @@ class Steerer:
                 self._queue.deferred_until.pop(name, None)
         except SlurmError:
             # Slurm has just started it, or the node has just been reserved.
+            self._placed[name].until = 0
             self._close(name, attached=True)
             return
         self._journal.record(name, text)
