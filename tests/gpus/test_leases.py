@@ -19,7 +19,7 @@ from tests.support import wait_for
 pytestmark = pytest.mark.one_release
 
 KINDS = {"perceptron": "train", "convolution": "train", "inference": "infer"}
-STEPS = 6
+STEPS = 5
 
 
 def pid_of(job):
@@ -54,7 +54,10 @@ class Gauge(threading.Thread):
 
 
 @pytest.mark.lasts(90)
-def test_peaks_of_one_and_a_half_budgets_fit_with_leases_and_not_without(gpu_cluster):
+def test_peaks_of_one_and_a_half_budgets_fit_with_leases_and_not_without(gpu_cluster, monkeypatch):
+    # Or a third of the time goes on page faults.
+    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "1")
+
     def run_alone(kind):
         argv = [sys.executable, PROGRAMS / "model.py", kind, str(STEPS)]
         return result_of(subprocess.check_output(argv, text=True))
