@@ -53,7 +53,7 @@ class Outcome:
     busy_s: float = 0
     harmful_s: float = 0
     placements: int = 0
-    # Counted from the order of the starts, whether a placement or a deferral was the cause.
+    # From the order in which jobs left the queue, so what a deferral causes counts too.
     most_passes: int = 0
     longest_deferral_s: float = 0
     # What was known when a quarter of the jobs had started.
@@ -194,7 +194,8 @@ class Replay:
         )
         for placement in steering.placements:
             assert placement.node not in self.placed
-            self.placed[placement.node] = self.queue.pop(placement.job).id
+            self.placed[placement.node] = placement.job
+            self.take(placement.job)
             self.held_until[placement.node] = self.now + PLACEMENT_S
             self.outcome.placements += 1
             for job in placement.passes:
@@ -228,14 +229,19 @@ class Replay:
         for node in dict.fromkeys(device.node for device in self.devices):
             while node not in self.held_until and (device := self.landing(node)):
                 ready = (job for job in self.queue if self.deferred_until.get(job, 0) <= self.now)
-                job = self.placed.pop(node) if node in self.placed else next(ready, None)
-                if job is None:
+                if node in self.placed:
+                    self.step(device, self.placed.pop(node))
+                elif (job := next(ready, None)) is not None:
+                    self.take(job)
+                    self.step(device, job)
+                else:
                     break
-                self.queue.pop(job, None)
-                self.starts.append(job)
-                self.step(device, job)
-                if len(self.starts) == len(self.jobs) // 4:
-                    self.outcome.known_early = self.known
+
+    def take(self, job: int) -> None:
+        del self.queue[job]
+        self.starts.append(job)
+        if len(self.starts) == len(self.jobs) // 4:
+            self.outcome.known_early = self.known
 
 
 def most_passes(starts: Sequence[int]) -> int:

@@ -37,4 +37,4 @@ def prices(speeds: Floats, work: Floats) -> Floats:
         priced += step * (_LONGEST_STEP / max(longest, _LONGEST_STEP))
         if longest < _CLOSE_ENOUGH:
             break
-    return priced.clip(0, 1)
+    return np.clip(priced, 0, 1, out=priced)

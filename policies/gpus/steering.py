@@ -101,7 +101,7 @@ class Placement:
     chosen: Prospect
     # What Slurm would have done: another job on this node, or this job on another.
     instead_of: Prospect
-    # In GPUs' worth of priced work. It can be negative where Slurm's choice has an objection.
+    # In GPUs' worth of priced work. It can be negative: objections and urgency count too.
     gain: float
     # The jobs ahead of it that the node can hold.
     passes: tuple[int, ...]
@@ -138,7 +138,8 @@ def steer(
 ) -> Steering:
     """`gpus` and `waiting` are in Slurm's order, and `known` is by GPU model.
 
-    A job whose placement is under way belongs among the tenants.
+    A job whose placement is under way belongs among the tenants. An array may get several
+    placements, one for each element.
     """
     return _Round(gpus, waiting, known, terms).play()
 
@@ -176,6 +177,7 @@ class _Round:
                 self.nodes.setdefault(gpu.node, []).append(gpu)
         self.closed = {gpu.node for gpu in gpus if not gpu.placeable}
         self.started: Counter[int] = Counter()
+        self.placed: Counter[int] = Counter()
         self.passed: Counter[int] = Counter()
         self.deferrals: dict[int, Deferral] = {}
         self.given_up: set[int] = set()
@@ -298,7 +300,7 @@ class _Round:
 
     def may_pass(self, job: Waiting, gpu: Gpu) -> bool:
         for other in self.spent:
-            if gpu.node in other.nodes and self.left(other):
+            if self.is_rival(other, gpu.node):
                 return self.rank[job.id] <= self.rank[other.id]
         return True
 
@@ -309,6 +311,7 @@ class _Round:
         self.placements.append(
             Placement(self.prospect(chosen, gpu), self.prospect(job, default), gain, passes)
         )
+        self.placed[chosen.id] += 1
         self.passed.update(passes)
         if spent := [each for each in ahead if self.passes(each) == self.terms.max_passes]:
             self.spent = sorted(self.spent + spent, key=lambda each: self.rank[each.id])
@@ -349,7 +352,11 @@ class _Round:
     def ahead(self, job: Waiting, node: str) -> list[Waiting]:
         """With those that lack room now: Slurm may be keeping the node for one of them."""
         before = islice(self.waiting, self.rank[job.id])
-        return [other for other in before if node in other.nodes and self.left(other)]
+        return [other for other in before if self.is_rival(other, node)]
+
+    def is_rival(self, job: Waiting, node: str) -> bool:
+        """A start that is only foreseen may yet be overtaken, so it makes no difference here."""
+        return node in job.nodes and job.count > self.placed.get(job.id, 0)
 
     def objection(self, job: Waiting, gpu: Gpu, wary: bool = True) -> Objection | None:
         known, slowdown = self.estimates(gpu.model), self.terms.slowdown

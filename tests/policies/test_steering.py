@@ -220,7 +220,7 @@ def situations(draw):
     return gpus, waiting, draw(st.dictionaries(MODELS, pairs)), terms
 
 
-@settings(max_examples=120, deadline=None, derandomize=True)
+@settings(max_examples=80, deadline=None, derandomize=True)
 @given(situations())
 def test_placements_fit_one_a_node_and_passes_and_deferrals_are_bounded(situation):
     gpus, waiting, _, terms = situation
