@@ -1,14 +1,17 @@
 """Routes to the subcommands, and turns errors into `moorage: message` and an exit status."""
 
-import gc
 import importlib
 import io
+import signal
 import sys
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
-import typer
-
+from moorage.cli import launch
 from moorage.errors import BadInputError, MoorageError
+
+if TYPE_CHECKING:
+    import typer
 
 # Each command's module, which has a function of that name, or else a group called `app`.
 _MODULES = {
@@ -31,7 +34,9 @@ _MODULES = {
 }
 
 
-def application(commands: Collection[str] = _MODULES) -> typer.Typer:
+def application(commands: Collection[str] = _MODULES) -> "typer.Typer":
+    import typer
+
     app = typer.Typer(
         help="Start urgent Slurm jobs on time without throwing batch work away.",
         no_args_is_help=True,
@@ -50,16 +55,23 @@ def application(commands: Collection[str] = _MODULES) -> typer.Typer:
     return app
 
 
+def _route(words: list[str]) -> None:
+    if words in (["daemon", "planner"], ["daemon", "node"]):
+        launch.without_options(words[1])
+        return
+    # Loading is most of a command's time, so only its own module is loaded.
+    with launch.loading():
+        app = application(_MODULES.keys() & words[:1] or _MODULES)
+    app(prog_name="moorage")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Loading is most of a command's time: only its own module, and with no garbage to look for.
-    gc.disable()
-    app = application(_MODULES.keys() & sys.argv[1:2] or _MODULES)
-    gc.freeze()
-    gc.enable()
     try:
-        app(prog_name="moorage")
+        _route(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except MoorageError as error:
         print(f"moorage: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInputError) else 1)

@@ -251,11 +251,11 @@ class Sandbox:
 
     def _is_ready(self) -> bool:
         try:
+            # Moorage's daemons are the last to be ready.
+            if self.layout.with_moorage and self.status().nodes_connected != len(self.layout.nodes):
+                return False
             partitions = Queries(Commands(self.environment())).machine().partitions.values()
-            return all(node.up for partition in partitions for node in partition.nodes) and (
-                not self.layout.with_moorage
-                or self.status().nodes_connected == len(self.layout.nodes)
-            )
+            return all(node.up for partition in partitions for node in partition.nodes)
         except MoorageError:
             return False
 
