@@ -10,10 +10,10 @@ SPANK_SOURCES := $(wildcard slurm_plugins/spank/*.c)
 SIF_SOURCES := $(wildcard slurm_plugins/sif/*.c)
 export CC CPPFLAGS PYTHON
 
-.PHONY: deb rpm setup demo test test-24.11 lint system test-system test-setup guest-kernels venv
+.PHONY: deb rpm setup demo test test-24.11 lint system test-system test-setup guest-kernels venv apptainer test-runtimes debian-13
 .DELETE_ON_ERROR:
 
-setup: venv build/moorage.so build/moorage-sif
+setup: venv apptainer build/moorage.so build/moorage-sif
 
 demo: setup
 	$(BIN)/moorage demo $(ARGS)
@@ -21,12 +21,11 @@ demo: setup
 test: test-setup
 	$(PYTEST) $(ARGS)
 
-test-24.11: test-setup
+test-24.11: test-setup debian-13
 	scripts/on-debian-13 $(PYTEST) -m 'slurm and not one_release' $(ARGS)
 
 # The tests start thousands of Pythons, which may have been told to write no bytecode.
-test-setup: test-system setup guest-kernels
-	@scripts/setup-apptainer tests
+test-setup: test-system setup guest-kernels test-runtimes
 	@$(BIN)/python -m compileall -q moorage daemons policies
 
 # The C is compiled with -O2, since some warnings need the optimiser.
@@ -53,9 +52,18 @@ test-system: system
 guest-kernels: test-system
 	@scripts/setup-guest
 
+debian-13: test-system
+	@scripts/on-debian-13 --make
+
 venv: system
 	@scripts/setup-venv
+
+# A user's goes into .venv; root's need not wait for that.
+apptainer: $(if $(filter 0,$(shell id -u)),system,venv)
 	@scripts/setup-apptainer
+
+test-runtimes: apptainer
+	@scripts/setup-apptainer tests
 
 build/moorage.so: $(SPANK_SOURCES) $(wildcard slurm_plugins/*/*.h) | system
 	@mkdir -p $(@D)

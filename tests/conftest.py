@@ -5,6 +5,7 @@ import sys
 import tempfile
 import tomllib
 from importlib import metadata
+from importlib.util import cache_from_source
 from pathlib import Path
 
 import pytest
@@ -77,11 +78,14 @@ def public_python():
     packages = next(folder.glob("lib/*/site-packages"))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for name in _with_dependencies([*project["dependencies"], "mpi4py"]):
-        for file in metadata.files(name):
+        home, files = metadata.distribution(name).locate_file(""), set(metadata.files(name))
+        # pip lists no bytecode that it has not made itself.
+        files |= {Path(cache_from_source(file)) for file in files if file.suffix == ".py"}
+        for file in files:
             # Scripts lie outside, and name another Python.
-            if ".." not in file.parts and "tests" not in file.parts and file.locate().exists():
+            if ".." not in file.parts and "tests" not in file.parts and (home / file).exists():
                 (packages / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(file.locate(), packages / file)
+                shutil.copy2(home / file, packages / file)
     shutil.copytree(ROOT / "moorage", packages / "moorage")
     (packages / "moorage.dist-info").mkdir()
     (packages / "moorage.dist-info" / "METADATA").write_text(f"Version: {project['version']}\n")
