@@ -8,9 +8,13 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import ROOT, wait_for
 
 PROGRAMS = Path(__file__).parent / "programs"
+# Or each worker would pay for the imports.
+ON_ONE_WORKER = pytest.mark.xdist_group("frameworks")
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(

@@ -10,8 +10,10 @@ import pytest
 import moorage
 from moorage.protocol.job import Finished
 from tests.checkpoint.jobs import checkpoints
-from tests.frameworks.runs import assert_survives_kills, sbatch_line, told
+from tests.frameworks.runs import ON_ONE_WORKER, assert_survives_kills, sbatch_line, told
 from tests.support import wait_for
+
+pytestmark = ON_ONE_WORKER
 
 
 @pytest.fixture(params=["lightning_fit.py", "huggingface_train.py"])

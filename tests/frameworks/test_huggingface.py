@@ -4,7 +4,9 @@ import signal
 
 import pytest
 
-from tests.frameworks.runs import assert_survives_kills
+from tests.frameworks.runs import ON_ONE_WORKER, assert_survives_kills
+
+pytestmark = ON_ONE_WORKER
 
 BY_STEPS = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
 CASES = {

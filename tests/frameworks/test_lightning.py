@@ -7,7 +7,9 @@ import pytest
 
 import moorage
 from tests.checkpoint.jobs import checkpoints
-from tests.frameworks.runs import assert_survives_kills
+from tests.frameworks.runs import ON_ONE_WORKER, assert_survives_kills
+
+pytestmark = ON_ONE_WORKER
 
 IN_SLURM = {"SLURM_NTASKS": "1", "SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "train"} | {
     f"SLURM_{name}": "0" for name in ("PROCID", "LOCALID", "NODEID")

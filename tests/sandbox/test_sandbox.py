@@ -81,10 +81,12 @@ def exercise(folder, run):
     assert still_running(processes) == []
 
 
+@pytest.mark.lasts(20)
 def test_sandbox_stays_on_loopback_and_down_leaves_no_process(box):
     exercise(box, lambda *args: moorage(*args, cwd=box.parent))
 
 
+@pytest.mark.lasts(20)
 def test_ordinary_user_can_run_a_sandbox(box, public_python):
     box.mkdir()
     shutil.chown(box, "daemon")

@@ -3,6 +3,7 @@
 import json
 import os
 import pwd
+from itertools import product
 
 import psutil
 import pytest
@@ -63,19 +64,18 @@ def test_checkpoints_and_flusher_are_the_users_own_and_closed_to_others(cluster)
     wait_for(lambda: not flushers(cluster), "the flushers to end with their jobs")
 
 
-@pytest.mark.parametrize("role", ["flusher", "notices", "command", "plugin"])
-def test_outsider_cannot_join_anothers_job_whatever_it_claims(cluster, role):
+def test_outsider_cannot_join_anothers_job_whatever_it_claims(cluster):
     victim = cluster.counter(user=ALICE)
     claims = {"job": int(victim.id), "raw_id": int(victim.id), "uid": as_user(ALICE)["user"]}
-    hello = json.dumps({"type": "hello", "version": 1, "role": role, **claims})
 
-    for launcher in ([], ["srun"]):
+    for role, launcher in product(["flusher", "notices", "command", "plugin"], [[], ["srun"]]):
+        hello = json.dumps({"type": "hello", "version": 1, "role": role, **claims})
         said = cluster.out(
             *(*launcher, "env", f"SLURM_JOB_ID={victim.id}", "python", "-c", GREET),
             *(node_socket(cluster), hello),
             user=BOB,
         )
-        assert said.startswith('{"type":"refused"') and said.endswith(" 0")
+        assert said.startswith('{"type":"refused"') and said.endswith(" 0"), (role, launcher)
 
 
 def test_job_that_poses_as_anothers_is_served_as_itself(cluster):
@@ -140,6 +140,7 @@ def test_user_without_the_right_cannot_become_urgent_by_any_edit(cluster):
     assert running.restarts == 0
 
 
+@pytest.mark.one_release
 def test_user_cannot_report_for_a_node_or_give_it_orders(cluster):
     config = cluster.work / "bob.toml"
     own_state = cluster.new_folder(BOB)
@@ -172,6 +173,7 @@ def test_planner_shows_a_user_no_more_than_slurm_would(cluster):
     assert "private" in cluster.run("moorage", "plan", "--nodes=1", "--within=1m", user=BOB).stderr
 
 
+@pytest.mark.one_release
 def test_user_past_the_sites_pool_gets_a_flusher_inside_the_job(start_cluster, public_python):
     cluster = start_cluster(
         1,

@@ -26,28 +26,27 @@ def test_idle_nodes_go_to_the_urgent_job_ahead_of_the_queue_and_nobody_is_evicte
     assert untouched(running)
 
 
-@pytest.mark.parametrize(
-    ("flags", "reason"),
-    [
-        (["--hold"], "it is held"),
-        (["--begin=now+1hour"], "its begin time has not come"),
-        (["--dependency=afterok:1"], "it waits for a dependency"),
-        (["--time=3:00:00"], "PartitionTimeLimit"),
-        (["--licenses=solver:1"], "licence solver|Licenses"),
-        (["-N3"], "PartitionNodeLimit"),
-    ],
-)
-def test_nobody_is_evicted_for_a_job_that_cannot_start_anyway(start_cluster, flags, reason):
+def test_nobody_is_evicted_for_a_job_that_cannot_start_anyway(start_cluster):
     main = "Nodes=ALL Default=YES OverSubscribe=EXCLUSIVE MaxTime=60 MaxNodes=2"
     cluster = start_cluster(3, slurm_conf={"PartitionName=main": main, "Licenses": "solver:1"})
     running = [cluster.sleeper("-N2"), cluster.sleeper("--licenses=solver:1", "--no-requeue")]
-    urgent = cluster.urgent(*flags)
 
-    wait_for(lambda: any(r in cluster.story(urgent.id) for r in reason.split("|")), reason)
-    assert untouched(*running)
-    assert cluster.reservations() == []
+    def check(flag, reason):
+        urgent = cluster.urgent(flag)
+        wait_for(lambda: re.search(reason, cluster.story(urgent.id)), reason)
+        assert untouched(*running), flag
+        assert cluster.reservations() == [], flag
+        cluster.out("scancel", urgent.id)
+
+    check("--hold", "it is held")
+    check("--begin=now+1hour", "its begin time has not come")
+    check("--dependency=afterok:1", "it waits for a dependency")
+    check("--time=3:00:00", "PartitionTimeLimit")
+    check("--licenses=solver:1", "licence solver|Licenses")
+    check("-N3", "PartitionNodeLimit")
 
 
+@pytest.mark.lasts(20)
 def test_deadline_counts_from_becoming_eligible(cluster):
     victim = cluster.counter("-N2")
     urgent = cluster.urgent("--hold", within="25s").wait_why("it is held")
@@ -92,6 +91,7 @@ def test_every_job_on_a_shared_node_makes_way_for_an_exclusive_one(start_cluster
     assert "lost no work" in saver.log
 
 
+@pytest.mark.one_release
 def test_deadline_that_cannot_be_met_is_said_at_once_and_the_job_starts_when_it_can(start_cluster):
     cluster = start_cluster(site={"victims": {"min_run_time": "12s"}})
     victim = cluster.sleeper("-N2")
@@ -113,6 +113,7 @@ def test_someone_at_a_terminal_is_told_that_the_deadline_cannot_be_met(start_clu
             srun.terminate()
 
 
+@pytest.mark.one_release
 def test_cap_on_evictions_protects_a_job_across_a_planner_restart(start_cluster):
     cluster = start_cluster(1, site={"victims": {"max_evictions": 1}})
     victim = cluster.counter()
@@ -124,6 +125,7 @@ def test_cap_on_evictions_protects_a_job_across_a_planner_restart(start_cluster)
     assert victim.restarts == 1
 
 
+@pytest.mark.one_release
 def test_users_urgent_jobs_together_stay_within_the_sites_node_limit(start_cluster):
     cluster = start_cluster(site={"urgent": [{"users": ["*"], "max_nodes": 1}]})
     victims = [cluster.sleeper(), cluster.sleeper()]
@@ -191,6 +193,7 @@ def test_job_that_starts_ahead_of_a_waiting_urgent_job_gains_no_protection(start
     assert older.restarts == 1
 
 
+@pytest.mark.lasts(20)
 def test_node_stuck_in_its_epilog_is_given_up_for_another(start_cluster, public_folder):
     epilog = public_folder / "epilog"
     epilog.write_text('#!/bin/sh\n[ "$SLURM_JOB_ID" != 1 ] || exec sleep 300\n')
@@ -203,6 +206,7 @@ def test_node_stuck_in_its_epilog_is_given_up_for_another(start_cluster, public_
     assert (stuck.state, running.restarts) == ("COMPLETING", 1)
 
 
+@pytest.mark.lasts(20)
 def test_powered_down_node_is_woken_if_there_is_time_and_nobody_is_evicted(start_cluster):
     saving = {"SuspendProgram": "/bin/true", "ResumeProgram": "/bin/true", "SuspendTime": "9999"}
     cluster = start_cluster(slurm_conf=saving | {"SuspendTimeout": "1", "ResumeTimeout": "300"})
@@ -214,6 +218,7 @@ def test_powered_down_node_is_woken_if_there_is_time_and_nobody_is_evicted(start
     assert cluster.json("plan", "--nodes=1", "--within=1m")["nodes"] == ["n1"]
 
 
+@pytest.mark.one_release
 def test_crowd_of_urgent_jobs_that_must_wait_costs_few_queries(start_cluster):
     cluster = start_cluster(1, site={"victims": {"partitions": []}})
     cluster.sleeper()
@@ -252,6 +257,7 @@ def test_rule_by_account_gives_no_right_where_slurm_does_not_enforce_accounts(st
     assert "AccountingStorageEnforce" in cluster.json("status")["problems"][0]
 
 
+@pytest.mark.one_release
 def test_observe_mode_explains_and_does_nothing(start_cluster):
     cluster = start_cluster(site={"preemption": {"mode": "observe"}})
     running = cluster.sleeper("-N2")
@@ -276,6 +282,7 @@ def test_node_lost_while_victims_save_leads_to_a_new_plan_not_a_wasted_eviction(
     cheap.wait_more_steps()
 
 
+@pytest.mark.one_release
 def test_plan_shows_delay_against_loss_and_evicts_nobody(cluster):
     job = cluster.counter("-N2")
     job.save()

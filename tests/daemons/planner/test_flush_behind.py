@@ -49,6 +49,7 @@ def assert_lost_nothing(victim):
     assert victim.repeated_steps() == []
 
 
+@pytest.mark.lasts(25)
 def test_victim_leaves_its_nodes_captured_and_starts_again_once_it_is_durable(start, disk):
     cluster = start(2, preemption=SHORT_LEASE)
     victim = cluster.counter("-N2", script="srun --mpi=pmix python count.py --mpi")
@@ -150,6 +151,7 @@ def test_failed_flush_is_told_and_the_victim_resumes_from_the_one_before(start, 
     assert victim.wait_log("starts at", 2).starts() == [0, saved]
 
 
+@pytest.mark.lasts(25)
 def test_dead_node_does_not_strand_the_victim(start, disk):
     cluster = start(2, preemption=SHORT_LEASE, saves={"default_time": "1s"})
     victim = cluster.counter()

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.support import wait_for
 
 
@@ -36,6 +38,7 @@ def test_all_ranks_of_an_mpi_victim_stop_at_the_same_step(start_cluster):
     assert [victim.repeated_steps(rank) for rank in range(4)] == [[]] * 4
 
 
+@pytest.mark.lasts(20)
 def test_victim_that_hangs_is_requeued_at_the_cutoff_and_keeps_its_last_checkpoint(
     start_cluster,
 ):
@@ -54,6 +57,7 @@ def test_victim_that_hangs_is_requeued_at_the_cutoff_and_keeps_its_last_checkpoi
     assert "it did not save by" in victim.log
 
 
+@pytest.mark.one_release
 def test_victim_that_never_answers_is_priced_from_its_last_checkpoint_and_trusted_less(cluster):
     """P2."""
     victim = cluster.counter("-N2")
@@ -86,6 +90,7 @@ def test_preempting_one_array_element_leaves_its_siblings_alone(start_cluster):
     assert victim.finish().repeated_steps() == []
 
 
+@pytest.mark.lasts(35)
 def test_job_preempted_seven_times_is_requeued_once_each_and_keeps_its_log(start_cluster):
     """P4."""
     cluster = start_cluster(1)
@@ -123,6 +128,7 @@ def test_no_requeue_job_is_left_alone_where_the_site_says_so(start_cluster):
     assert [(job.state, job.restarts) for job in (protected, other)] == [("RUNNING", 0)] * 2
 
 
+@pytest.mark.one_release
 def test_of_two_equal_jobs_the_one_that_saved_last_is_chosen_and_told_why(cluster):
     """P6, in seconds; tests/policies has it in hours."""
     fresh, stale = cluster.counter(), cluster.counter()
@@ -138,6 +144,7 @@ def test_of_two_equal_jobs_the_one_that_saved_last_is_chosen_and_told_why(cluste
     )
 
 
+@pytest.mark.one_release
 def test_notice_says_why_and_by_when(cluster):
     """P8, for preemption."""
     victim = cluster.counter("-N2")

@@ -60,6 +60,7 @@ def test_planner_killed_at_any_action_finishes_after_a_restart(cluster, action, 
     assert cluster.story(victim.id).count("lost no work") == 1
 
 
+@pytest.mark.lasts(25)
 def test_victim_that_awaits_a_slower_one_comes_back_after_a_lease_without_the_planner(
     start_cluster,
 ):
@@ -74,7 +75,9 @@ def test_victim_that_awaits_a_slower_one_comes_back_after_a_lease_without_the_pl
     assert quick.wait("RUNNING").restarts == 1
 
 
-@pytest.mark.parametrize("daemon", ["planner", "node.n1", "slurmctld"])
+@pytest.mark.parametrize(
+    "daemon", ["planner", pytest.param("node.n1", marks=pytest.mark.one_release), "slurmctld"]
+)
 def test_daemon_restarted_while_a_victim_saves(cluster, daemon):
     victim = cluster.counter("-N2")
     victim.touch("hang")
@@ -88,6 +91,7 @@ def test_daemon_restarted_while_a_victim_saves(cluster, daemon):
     assert_handed_over(cluster, urgent, victim)
 
 
+@pytest.mark.lasts(25)
 def test_slurmctld_away_for_longer_than_the_lease(start_cluster):
     cluster = start_cluster(site=SHORT_LEASE)
     victim = cluster.counter("-N2")
@@ -153,6 +157,7 @@ def test_planner_whose_memory_is_damaged_removes_its_reservation_and_starts_over
     assert (state / "planner.damaged").exists()
 
 
+@pytest.mark.one_release
 def test_planner_on_a_full_disk_still_hands_over_and_says_that_it_is_unwell(cluster):
     """P9."""
     (cluster.sandbox.folder / "state" / "planner" / "planner.new").symlink_to("/dev/full")

@@ -188,6 +188,7 @@ def test_partitions_cap_on_a_nodes_cpus_counts_only_its_own_jobs(start_cluster):
     assert evicted(*inside, outside) == inside
 
 
+@pytest.mark.lasts(20)
 def test_job_that_slurm_does_not_start_beside_others_is_given_an_empty_node(start_cluster):
     cluster = gpu_cluster(start_cluster, 1, shards=True)
     # Two shards are free, but on different GPUs.
@@ -221,6 +222,7 @@ def test_urgent_job_is_not_spread_over_more_nodes_than_its_user_may_have(start_c
     assert (plan["nodes"], plan["victims"]) in (("n1", "1"), ("n2", "2"))
 
 
+@pytest.mark.one_release
 def test_plan_made_without_time_says_its_gap_wherever_it_is_shown(start_cluster):
     cluster = start_cluster(1, slurm_conf=SHARED, site={"preemption": {"plan_time": "0s"}})
     running = [cluster.sleeper(*flags) for flags in (["-c2"], ["--mem=3000"], ["--mem=800"])]

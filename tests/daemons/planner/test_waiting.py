@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.support import wait_for
 
 UNTIL_STOPPED = "echo up; until [ -e stop ]; do sleep 0.1; done"
@@ -78,6 +80,7 @@ def test_waiting_job_gives_way_to_an_earlier_deadline_and_to_no_later_one(cluste
     assert short.restarts == 0
 
 
+@pytest.mark.lasts(30)
 def test_protected_job_is_awaited_until_slurm_stops_it_at_its_limit(start_cluster):
     cluster = start_cluster(site={"victims": {"may_cancel": False}})
     kept, saver = ending(cluster, "--no-requeue"), cluster.counter()
@@ -100,6 +103,7 @@ def test_awaited_job_whose_limit_is_raised_is_planned_round(cluster):
     assert (short.restarts, young.restarts) == (0, 1)
 
 
+@pytest.mark.one_release
 def test_price_on_delay_turns_a_wait_and_a_save_into_kills(start_cluster):
     cluster = start_cluster(site={"preemption": {"delay_price": 1000}})
     short, saver = ending(cluster), cluster.counter()
