@@ -123,8 +123,6 @@ def test_hot_huge_pages_are_told_from_warm_ones_followed_and_counted(node):
     assert hot_bytes < entry["promoted_bytes"] < 4 * hot_bytes
     assert [size / MB for size in entry["tier_bytes"]] == pytest.approx(job.megabytes()[:3], abs=24)
     assert entry["batches"] >= (entry["promoted_bytes"] + entry["demoted_bytes"]) / (32 * MB)
-    table = node.guest.sh("moorage status; true")
-    assert re.search(rf"^ *{job.id} +user5001 +latency +[\d.]+ MiB +[\d.]+ MiB", table, re.M), table
     page = node.guest.sh("busybox wget -Y off -qO- http://127.0.0.1:9100/metrics")
     series = (
         f'job_migrated_bytes_total{{class="latency",direction="promoted",slurm_job="{job.id}"}}'
@@ -132,6 +130,9 @@ def test_hot_huge_pages_are_told_from_warm_ones_followed_and_counted(node):
     assert float(page.partition(series)[2].split()[0]) >= entry["promoted_bytes"]
     assert f'job_memory_bytes{{class="latency",slurm_job="{job.id}",tier="2"}} 0.0' in page
     assert audit_lines(node.log(), action="migrate", job=job.id, why="hot", heat="damon")
+    # Or the job would take most of the one CPU while Python loads.
+    table = node.guest.sh("nice -n -19 moorage status; true")
+    assert re.search(rf"^ *{job.id} +user5001 +latency +[\d.]+ MiB +[\d.]+ MiB", table, re.M), table
 
     node.guest.sh(f"kill {job.pid}")
     summary = job.wait_end().log.splitlines()[-1]
@@ -210,8 +211,13 @@ def test_input_is_held_once_for_those_who_may_read_it_and_freed_after_the_last(n
 def test_job_of_three_times_dram_spills_to_the_next_tiers_and_not_to_swap(node):
     before = node.counters()
     job = node.workload("latency", f"{3 * DRAM_MB} idle=1").wait_ready()
-    dram, cxl, pmem, _ = job.megabytes()
-    assert dram + cxl + pmem == pytest.approx(3 * DRAM_MB, abs=4)
+
+    def all_of_it():
+        """The kernel does not count pages while it is demoting them."""
+        sizes = job.megabytes()[:3]
+        return sum(sizes) == pytest.approx(3 * DRAM_MB, abs=4) and sizes
+
+    dram, cxl, _ = job.wait(all_of_it, "to be in memory")
     assert (dram > DRAM_MB / 4, cxl > 1.5 * DRAM_MB) == (True, True)
     after = node.counters()
     assert [after[name] - before[name] for name in ("pswpout", "oom_kill")] == [0, 0]
