@@ -321,7 +321,7 @@ class Pairing(_Section, frozen=True):
     mode: Mode = "observe"
     turn: Time = Time(30)
     # How many times its latency alone an inference job may take.
-    slowdown: Annotated[float, msgspec.Meta(ge=1, le=1000)] = 1.5
+    slowdown: Annotated[float, msgspec.Meta(ge=1.1, le=1000)] = 1.5
     max_passes: Count = 100
     max_wait: Time = Time(600)
 

@@ -135,6 +135,11 @@ local function check_share(text, role, job, partitions, is_urgent)
         refuse("gpu-role", role, "not a role; write train or infer")
     elseif not (policy and policy.gpus and policy.gpus.shared) then
         refuse("gpu-mem", text, "GPUs are not shared at this site; ask for a whole one, with --gpus=1")
+    elseif job.shared == 0 then
+        refuse("gpu-mem", text, "a job with --exclusive has whole GPUs; drop one of the two")
+    elseif (job.het_job_offset or slurm.NO_VAL) < slurm.NO_VAL then
+        -- sbatch gives every component of a script the first one's flags.
+        refuse("gpu-mem", text, "a heterogeneous job cannot have a share")
     end
     local requests, others = gpu_requests(job)
     local wanted = named_model(text, requests)

@@ -65,6 +65,14 @@ class Changes:
         with self._audited("defer", why, {job: {"for_s": for_s}}, True):
             self._actions.start_after([job], for_s)
 
+    def end_offender(self, job: Job, node: str) -> None:
+        with self._audited("signal", f"it is over its share of a GPU of {node}", {job.id: {}}):
+            if job.batch:
+                # So that it fails, as on one node, and Slurm clears up after it.
+                self._actions.signal(job.id, "B:KILL")
+            else:
+                self._actions.cancel([job.id])
+
     def allow_switches(self, job: str, count: int) -> None:
         with self._audited("raise-switches", "to be on time", {job: {"switches": count}}):
             self._actions.allow_switches(job, count)

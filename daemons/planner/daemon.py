@@ -20,6 +20,7 @@ from moorage.daemons.planner.evictions import Evictions
 from moorage.daemons.planner.exporter import Exporter
 from moorage.daemons.planner.flushes import Flushes
 from moorage.daemons.planner.gpus import board
+from moorage.daemons.planner.gpus.offenders import Offenders
 from moorage.daemons.planner.gpus.steerer import Steerer
 from moorage.daemons.planner.handovers import Handovers
 from moorage.daemons.planner.health import Health
@@ -89,6 +90,7 @@ class Planner:
         self._limits = Limits(journal, self._evictions, self._look)
         state_dir = Path(site.config.planner.state_dir)
         self._steerer = Steerer(journal, self._queries, changes, state_dir)
+        self._offenders = Offenders(changes)
         self._deadlines = Deadlines(journal, self._queries)
         self._exporter = Exporter(self._switchboard.loop)
         self._health = Health(site, journal, self._reports, self._exporter)
@@ -184,6 +186,8 @@ class Planner:
         self._reconcile(survey)
         if acting:
             survey = self._look()
+        with self._attempt():
+            self._offenders.end(survey, gpus)
         with self._attempt():
             self._steerer.step(survey, gpus)
         self._switchboard.let_go(board.leavers(gpus))

@@ -211,4 +211,5 @@ def _answers(reports: Iterable[JobReport]) -> set[object]:
 
 
 def _tenancy(gpus: Iterable[GpuReport]) -> set[object]:
-    return {(t.raw_id, t.state == "leaving", len(t.speeds)) for gpu in gpus for t in gpu.tenants}
+    tenants = (tenant for gpu in gpus for tenant in gpu.tenants)
+    return {(t.raw_id, t.state == "leaving", t.state == "ending", len(t.speeds)) for t in tenants}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from moorage.config import Config
+from moorage.daemons.planner.gpus.layout import narrowed
 from moorage.daemons.planner.reports import Reports
 from moorage.daemons.planner.state import State
 from moorage.policies import rights
@@ -139,6 +140,8 @@ class Survey:
             for job in jobs
             if self.why_protected(job, demand.waiting_since) is None
         }
+        losses = {job: min(p.kill_loss, p.save_loss or p.kill_loss) for job, p in prices.items()}
+        machine = narrowed(machine, demand, jobs, losses, self.reports.gpus(), self.config)
         return clear(
             *(demand, machine, jobs, prices, budget_s, self.now),
             clearing_s=self.clearing_s,

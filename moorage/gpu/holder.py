@@ -3,21 +3,17 @@ nobody contends costs no message. A thread gives it back when the program is bet
 
 import contextlib
 import math
-import select
-import socket
+import os
 import threading
 import time
-from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-import msgspec
-
-from moorage.checkpoint.forks import keep_from_children
 from moorage.checkpoint.log import say
 from moorage.errors import LeaseError
 from moorage.gpu import meters
+from moorage.gpu.line import Line
 from moorage.protocol import gpu as wire
-from moorage.protocol import packets
-from moorage.protocol.job import Refused, Welcome
 
 # An optimizer makes its state in the first step, so the second has the first true peak.
 _MEASURED_STEPS = 3
@@ -28,190 +24,208 @@ _PEAK_GAP_S = 0.2
 _REPORT_S = 0.25
 # With no request for this long, inference lets training have its memory.
 _IDLE_S = 0.005
-_REDIAL_S = 0.25
-_ANSWER_S = 5
-# Longer than the daemon takes to restart. After that, steps go on without leases.
+# Longer than the daemon takes to restart.
 _ABSENT_S = 15
+# The least that a new step waits for the open ones to end after a recall.
+_DRAIN_S = 1
+_UNBOUNDED = 1 << 50
+
+
+@dataclass(eq=False)
+class Step:
+    asked_at: float
+    thread: int
+    began_at: float = 0
+    # Whether a step that it may have been waiting for was kept out.
+    was_stalled: bool = False
 
 
 class Holder:
     def __init__(self, path: str) -> None:
-        self._path, self._meter = path, meters.current()
+        self._meter = meters.current()
         self._changed = threading.Condition()
-        self._sock: socket.socket | None = None
-        self._absent_since: float | None = time.monotonic()
-        self._said_absent = False
-        # By thread, when each of its open steps was asked for, and when it began.
-        self._open: dict[int, list[tuple[float, float]]] = defaultdict(list)
+        self.open: set[Step] = set()
         self._waiters = 0
         self._has_asked = self._holds = False
         # Granted, and no step has begun under it yet, so a recall must wait.
         self._is_fresh = False
         self._recall: wire.Recall | None = None
+        self._recalled_at = 0.0
         self._denial: str | None = None
-        self._rest_bytes = 0
-        self._granted_bytes = math.inf
-        self._peak_bytes = self._named_bytes = 0
-        self._to_measure = _MEASURED_STEPS
-        self._peak_read_at = self._ended_at = self._longest_s = 0.0
+        # Since when an answer has been owed. The daemon says so if it must keep a step waiting.
+        self._silent_since: float | None = time.monotonic()
+        self._said_absent = False
+        self._rest_bytes = self._allowed_bytes = self._peak_bytes = self._named_bytes = 0
+        self._to_measure, self._must_ask_again = _MEASURED_STEPS, False
+        self._peak_read_at = self._ended_at = self._longest_s = self._reported_at = 0.0
         self._count = 0
         self._steps: list[tuple[int, float, float]] = []
         self._budget_s: float | None = None
-        threading.Thread(target=self._listen, name="moorage-lease", daemon=True).start()
+        self._line = Line(path, self._hello, self._hear, self._lost)
+        self._line.start()
 
-    def enter(self, asked_at: float, peak_bytes: int, budget_s: float | None) -> None:
-        with self._changed:
-            self._budget_s = budget_s or self._budget_s
-            self._named_bytes = max(self._named_bytes, peak_bytes)
-            if threading.get_ident() not in self._open:
-                if self._holds and self._named_bytes > self._granted_bytes:
-                    self._recall = wire.Recall()
-                if not self._may_step():
-                    self._wait()
-            self._is_fresh = False
-            self._open[threading.get_ident()].append((asked_at, time.monotonic()))
+    def note(self, peak_bytes: int, budget_s: float | None) -> None:
+        self._budget_s = budget_s or self._budget_s
+        self._named_bytes = max(self._named_bytes, peak_bytes)
 
-    def exit(self, error: BaseException | None) -> None:
+    def enter(self, step: Step) -> None:
         with self._changed:
-            # A generator may be closed by another thread than the one that began it.
-            thread = threading.get_ident()
-            thread = thread if thread in self._open else next(iter(self._open))
-            asked_at, began_at = self._open[thread].pop()
-            if self._open[thread]:
-                return
-            del self._open[thread]
+            if not self.try_enter(step):
+                with self.waiting():
+                    while not self.try_enter(step):
+                        self._changed.wait(_REPORT_S)
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        with self._changed:
+            self._waiters += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._waiters -= 1
+
+    def try_enter(self, step: Step) -> bool:
+        with self._changed:
+            if self._holds and self._named_bytes > self._allowed_bytes and not self._is_fresh:
+                self._must_ask_again = True
+            self._release_if_due()
+            if not (self._may_step() or self._goes_without()):
+                return False
+            self._is_fresh, step.began_at = False, time.monotonic()
+            self.open.add(step)
+            return True
+
+    def exit(self, step: Step, error: BaseException | None) -> None:
+        with self._changed:
+            self.open.discard(step)
             self._ended_at = now = time.monotonic()
             self._count += 1
-            self._steps.append((self._count, asked_at, now))
-            self._longest_s = max(self._longest_s, now - began_at)
-            if self._to_measure or now > self._peak_read_at + _PEAK_GAP_S or error:
-                self._read_peak(now, ran_out="OutOfMemory" in type(error).__name__)
-            if self._recall:
+            # The first steps are slow for reasons of their own.
+            if self._count > _MEASURED_STEPS:
+                self._steps.append((self._count, step.asked_at, now))
+            if not step.was_stalled:
+                self._longest_s = max(self._longest_s, now - step.began_at)
+            ran_out = "OutOfMemory" in type(error).__name__
+            if self._to_measure or ran_out or now > self._peak_read_at + _PEAK_GAP_S:
+                self._peak_bytes, self._peak_read_at = self._read_peak(), now
+                has_grown = self._peak_bytes > self._allowed_bytes
+                self._must_ask_again |= bool(self._to_measure or ran_out or has_grown)
+                # A step that is tried again then gets all that there is.
+                self._to_measure = max(self._to_measure - (not self.open), int(ran_out))
+            # A fault of the device shows in the program's own next call.
+            with contextlib.suppress(RuntimeError):
                 self._release_if_due()
 
-    def _read_peak(self, now: float, ran_out: bool) -> None:
-        self._peak_bytes, self._peak_read_at = max(self._peak_bytes, self._meter.peak()), now
-        if self._holds and (self._to_measure or ran_out or self._peak_bytes > self._granted_bytes):
-            self._recall = wire.Recall()
-        # A step that is tried again then gets all that there is.
-        self._to_measure = max(self._to_measure - 1, int(ran_out))
+    def _read_peak(self) -> int:
+        return max(self._peak_bytes, self._meter.peak())
 
     def _may_step(self) -> bool:
-        return self._holds and (self._is_fresh or not self._recall or self._recall.when_idle)
+        if not self._holds:
+            return False
+        if self._is_fresh or not self._recall or self._recall.when_idle:
+            return True
+        now = time.monotonic()
+        if now < self._recalled_at + max(_DRAIN_S, 2 * self._longest_s):
+            return False
+        # An open step may be waiting for this one, as for the threads of a pool.
+        older = [step for step in self.open if step.began_at <= self._recalled_at]
+        for step in older:
+            step.was_stalled = True
+        self._recalled_at = self._recalled_at if older else now
+        return bool(older)
 
-    def _wait(self) -> None:
-        self._waiters += 1
-        try:
-            while not self._may_step():
-                self._release_if_due()
-                if self._denial:
-                    denial, self._denial = self._denial, None
-                    raise LeaseError(denial)
-                if self._absent_since and time.monotonic() > self._absent_since + _ABSENT_S:
-                    self._go_without()
-                    return
-                if self._sock and not (self._holds or self._has_asked):
-                    self._ask()
-                self._changed.wait(_REDIAL_S)
-        finally:
-            self._waiters -= 1
-
-    def _go_without(self) -> None:
+    def _goes_without(self) -> bool:
+        """Asks if that is due, and says whether to give up on the daemon."""
+        if self._denial:
+            denial, self._denial = self._denial, None
+            raise LeaseError(denial)
+        if self._line.is_up and not (self._holds or self._has_asked):
+            self._ask()
+        if self._holds or time.monotonic() < (self._silent_since or math.inf) + _ABSENT_S:
+            return False
+        share = os.environ.get(wire.SHARE_VARIABLE, "")
+        is_large = share.isdecimal() and max(self._peak_bytes, self._named_bytes) > int(share)
+        must_wait = is_large and os.environ.get(wire.ENFORCEMENT_VARIABLE) == "driver"
         if not self._said_absent:
             self._said_absent = True
-            say("the node daemon does not answer, so steps go on without leases")
+            then = "go on without leases"
+            then = "wait for it, since the driver refuses what they need" if must_wait else then
+            say(f"{self._line.refusal or 'the node daemon does not answer'}, so steps {then}")
+            self._meter.allow(_UNBOUNDED)
+        return not must_wait
 
     def _ask(self) -> None:
         # The program may have cached memory since, outside any step.
         self._rest_bytes = self._meter.rest()
         extra = int(max(0, self._peak_bytes - self._rest_bytes) * _MARGIN)
-        extra += _MARGIN_BYTES * bool(extra)
-        if self._named_bytes:
-            extra = max(extra, self._named_bytes - self._rest_bytes)
+        extra = max(extra + _MARGIN_BYTES * bool(extra), self._named_bytes - self._rest_bytes)
         is_known = self._named_bytes or not self._to_measure
-        self._has_asked = True
-        self._send(wire.Want(extra if is_known else None, self._longest_s))
+        self._has_asked, self._must_ask_again = True, False
+        self._silent_since = self._silent_since or time.monotonic()
+        self._line.send(wire.Want(extra if is_known else None, self._longest_s))
 
     def _release_if_due(self) -> None:
-        recall = self._recall
-        if not recall or self._open or (self._is_fresh and self._waiters):
+        if not self._holds or self.open or (self._is_fresh and self._waiters):
             return
-        if recall.when_idle and time.monotonic() < self._ended_at + _IDLE_S:
+        is_idle = time.monotonic() >= self._ended_at + _IDLE_S
+        is_recalled = self._recall and (is_idle or not self._recall.when_idle)
+        # Without a daemon to ask, what it has is better than nothing.
+        if not (is_recalled or (self._must_ask_again and self._line.is_up)):
             return
         if not self._is_fresh:
-            self._peak_bytes = max(self._peak_bytes, self._meter.peak())
-        self._holds, self._recall, self._is_fresh = False, None, False
+            self._peak_bytes = self._read_peak()
         self._meter.rest()
         self._meter.allow(None)
+        self._holds, self._recall, self._is_fresh = False, None, False
         self._report()
-        self._send(wire.Release())
+        self._line.send(wire.Release())
         self._changed.notify_all()
 
     def _report(self) -> None:
-        steps, self._steps = self._steps, []
+        steps, self._steps, self._reported_at = self._steps, [], time.monotonic()
         if steps:
             stride = math.ceil(len(steps) / wire.MAX_STEPS)
-            self._send(wire.Steps(tuple(steps[::-stride][::-1]), self._budget_s))
+            self._line.send(wire.Steps(tuple(steps[::-stride][::-1]), self._budget_s))
 
-    def _send(self, message: msgspec.Struct) -> None:
-        if self._sock:
-            try:
-                packets.send(self._sock, message)
-            except OSError:
-                # The listener then dials again, so that the two ends agree.
-                with contextlib.suppress(OSError):
-                    self._sock.shutdown(socket.SHUT_RDWR)
-
-    def _listen(self) -> None:
-        while True:
-            with (
-                contextlib.suppress(OSError, EOFError, packets.ProtocolError),
-                keep_from_children(packets.connect(self._path, _ANSWER_S)) as sock,
-            ):
-                self._converse(sock)
-            with self._changed:
-                self._sock, self._has_asked, self._steps = None, False, []
-                self._absent_since = self._absent_since or time.monotonic()
-            time.sleep(_REDIAL_S)
-
-    def _converse(self, sock: socket.socket) -> None:
-        packets.send(sock, wire.Hello(wire.VERSION, "lease", self._holds))
-        answer = packets.receive(sock, wire.TO_JOB)[0]
-        if isinstance(answer, Refused):
-            with self._changed:
-                if not self._said_absent:
-                    say(f"steps go on without leases: {answer.reason}")
-                self._said_absent, self._absent_since = True, -math.inf
-        if not isinstance(answer, Welcome):
-            return
+    def _hello(self) -> wire.Hello:
         with self._changed:
-            self._sock, self._absent_since, self._said_absent = sock, None, False
-            self._changed.notify_all()
-        poller, report_at = select.poll(), 0.0
-        poller.register(sock, select.POLLIN)
-        while True:
-            is_ready = poller.poll(1000 * (_IDLE_S if self._recall else _REPORT_S))
-            message = packets.receive(sock, wire.TO_JOB)[0] if is_ready else None
-            with self._changed:
-                self._hear(message)
-                self._release_if_due()
-                if time.monotonic() > report_at:
-                    self._report()
-                    report_at = time.monotonic() + _REPORT_S
+            held = min(self._allowed_bytes - self._rest_bytes, _UNBOUNDED) if self._holds else None
+            return wire.Hello(wire.VERSION, "lease", held, self._longest_s)
 
-    def _hear(self, message: wire.ToJob | None) -> None:
+    def _lost(self) -> None:
+        with self._changed:
+            self._has_asked, self._steps = False, []
+            self._silent_since = self._silent_since or time.monotonic()
+            if self._line.refusal:
+                self._silent_since = time.monotonic() - _ABSENT_S
+
+    def _hear(self, message: wire.ToJob | None) -> float:
+        """Returns how soon to call it again without a message."""
+        with self._changed:
+            if message:
+                self._silent_since, self._said_absent = None, False
+                self._changed.notify_all()
+            # CUDA refuses these calls while the program captures a graph, so they are tried again.
+            with contextlib.suppress(RuntimeError):
+                self._obey(message)
+                self._release_if_due()
+            if self._has_asked:
+                self._silent_since = self._silent_since or time.monotonic()
+            if time.monotonic() > self._reported_at + _REPORT_S:
+                self._report()
+            return _IDLE_S if self._recall else _REPORT_S
+
+    def _obey(self, message: wire.ToJob | None) -> None:
         match message:
             case wire.Grant(extra_bytes):
                 self._has_asked, self._holds, self._is_fresh = False, True, True
-                allowed = 1 << 50 if extra_bytes is None else self._rest_bytes + extra_bytes
-                self._granted_bytes = allowed
-                self._meter.allow(allowed)
-            case wire.Recall() if self._holds and (not self._recall or not message.when_idle):
-                self._recall = message
+                extra_bytes = _UNBOUNDED if extra_bytes is None else extra_bytes
+                self._allowed_bytes = self._rest_bytes + extra_bytes
+                self._meter.allow(self._allowed_bytes)
+            case wire.Recall() if self._holds and (not self._recall or self._recall.when_idle):
+                self._recall, self._recalled_at = message, time.monotonic()
             case wire.Recall() if not (self._holds or self._has_asked):
-                self._send(wire.Release())
+                self._line.send(wire.Release())
             case wire.Denied(reason):
                 self._has_asked, self._denial = False, reason
-            case _:
-                return
-        self._changed.notify_all()

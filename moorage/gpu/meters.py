@@ -13,10 +13,10 @@ from moorage.protocol.gpu import ALLOCATOR_VARIABLE
 
 class Meter(Protocol):
     def rest(self) -> int:
-        """Gives cached memory back, and starts a new peak. Returns what is left."""
+        """Gives cached memory back, and returns what is left."""
 
     def peak(self) -> int:
-        """Since `rest`."""
+        """At least since the last `rest`."""
 
     def allow(self, size_bytes: int | None) -> None:
         """Where the job's allocator is bounded, moves the bound. None puts it back."""
@@ -43,29 +43,34 @@ class _Unknown:
 
 
 class _Cuda:
-    """The caching allocator keeps what it has taken, so its size is the peak, and the program's own
-    peak statistics need no reset."""
+    """What PyTorch's caching allocator has taken from the driver."""
 
     def __init__(self, cuda: Any) -> None:
         self._cuda, self._device = cuda, cuda.current_device()
         self._total_bytes = cuda.get_device_properties(self._device).total_memory
         bound = os.environ.get(ALLOCATOR_VARIABLE, "")
         self._bound_bytes = int(bound) if bound.isdecimal() else None
+        # Only once, since programs log these figures too. Loading can take more than a step.
+        self.rest()
+        cuda.reset_peak_memory_stats(self._device)
 
     def rest(self) -> int:
         # The first call also makes the context, which the daemon then counts as memory at rest.
         self._cuda.synchronize(self._device)
         self._cuda.empty_cache()
-        return self.peak()
+        return self._reserved("current")
 
     def peak(self) -> int:
-        stats = self._cuda.memory_stats_as_nested_dict(self._device)
-        return int(stats["reserved_bytes"]["all"]["current"])
+        return self._reserved("peak")
 
     def allow(self, size_bytes: int | None) -> None:
         if self._bound_bytes is not None:
             fraction = max(size_bytes or 0, self._bound_bytes) / self._total_bytes
             self._cuda.set_per_process_memory_fraction(min(1.0, fraction), self._device)
+
+    def _reserved(self, figure: str) -> int:
+        stats = self._cuda.memory_stats_as_nested_dict(self._device)
+        return int(stats["reserved_bytes"]["all"][figure])
 
 
 class _Host(_Unknown):

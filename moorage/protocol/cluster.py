@@ -107,9 +107,10 @@ class TierReport(msgspec.Struct, frozen=True):
 
 # The strongest that holds a job to its share. none: the site only observes, or NVML fails.
 Enforcement = Literal["driver", "mps", "allocator", "watch", "none"]
-# waiting: for a lease. paused: it is another job's turn. over: beyond its limit. leaving: its exit
-# is held, so that the planner can choose who follows it.
-TenantState = Literal["running", "waiting", "paused", "over", "leaving"]
+# waiting: for a lease. stuck: for one that cannot fit until a neighbour ends. paused: it is another
+# job's turn. over: beyond its limit. ending: for that. leaving: its exit is held, so that the
+# planner can choose who follows it.
+TenantState = Literal["running", "waiting", "stuck", "paused", "over", "ending", "leaving"]
 
 
 class TenantReport(msgspec.Struct, frozen=True, omit_defaults=True):

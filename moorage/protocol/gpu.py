@@ -27,16 +27,18 @@ Bytes = Annotated[int, msgspec.Meta(ge=0, le=1 << 50)]
 class Hello(msgspec.Struct, tag="hello", frozen=True):
     """Opens every connection.
 
-    start: slurmstepd; is sent NAME=VALUE entries, each ending in a null, once the share is free.
-        One with no name is the log's first line.
+    start: slurmstepd; is sent NAME=VALUE entries, each ending in a null. One with no name is the
+        log's first line, and a bare `wait` says that a part of the share is still lent.
+    wait: a task that is about to start; is sent `wait` now and then, until its share is free.
     log: slurmstepd; is sent lines for the job's log, and sends Leave when its tasks have exited.
     lease: a process of the job; answered by Welcome or Refused.
     """
 
     version: int
-    role: Literal["start", "log", "lease"]
-    # After a daemon's restart: whether it is still in a step under the last one's grant.
-    holds: bool = False
+    role: Literal["start", "wait", "log", "lease"]
+    # After a daemon's restart: the `extra_bytes` of a grant that it still holds, and as in Want.
+    held_bytes: Bytes | None = None
+    step_s: Seconds = 0
 
 
 class Leave(msgspec.Struct, tag="leave", frozen=True):
@@ -78,11 +80,15 @@ class Recall(msgspec.Struct, tag="recall", frozen=True):
     when_idle: bool = False
 
 
+class Pending(msgspec.Struct, tag="pending", frozen=True):
+    """Sent every few seconds to a process that waits, so that it can tell a daemon that hangs."""
+
+
 class Denied(msgspec.Struct, tag="denied", frozen=True):
     reason: str
 
 
 FromJob = Hello | Leave | Want | Release | Steps
-ToJob = Welcome | Refused | Grant | Recall | Denied
+ToJob = Welcome | Refused | Grant | Recall | Pending | Denied
 FROM_JOB: msgspec.json.Decoder[FromJob] = msgspec.json.Decoder(FromJob)
 TO_JOB: msgspec.json.Decoder[ToJob] = msgspec.json.Decoder(ToJob)

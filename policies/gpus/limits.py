@@ -32,8 +32,8 @@ def judge(
     return Offence(left_s) if left_s > 0 else None
 
 
-def advice_mib(used_bytes: int) -> int:
-    """A round size with some room: two figures, in steps of at least 64 MiB."""
-    mib = used_bytes * _MARGIN / (1 << 20)
+def advice_mib(used_bytes: int, least_room_bytes: int = 0) -> int:
+    """A round size with some room."""
+    mib = max(used_bytes * _MARGIN, used_bytes + least_room_bytes) / (1 << 20)
     step = 1024 if mib > 4096 else 512 if mib > 1024 else 64
     return max(1, math.ceil(mib / step)) * step

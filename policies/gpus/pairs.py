@@ -37,7 +37,7 @@ _OWN_SHARE = 0.2
 # How far one measurement is moved towards its estimate.
 _CORRECTION = 0.5
 # In errors.
-_OPTIMISM = 0.5
+_OPTIMISM = 1.0
 _SWEEPS = 6
 _SOLVER_STEPS = 12
 
@@ -99,6 +99,17 @@ def learn(pairs: Pairs, kind: str, beside: str, speed: float) -> Pairs:
     for oldest in list(islice(learned, max(0, len(learned) - MOST_PAIRS))):
         del learned[oldest]
     return learned
+
+
+def with_turns(pairs: Pairs) -> Pairs:
+    """What pairs yield, given that a harmful one takes turns. How harmful it is does not matter
+    then, and would only distort the estimates of the others."""
+    return {
+        (kind, beside): Measured(0.5, each.count)
+        if (back := pairs.get((beside, kind))) and each.speed + back.speed < 1
+        else each
+        for (kind, beside), each in pairs.items()
+    }
 
 
 def estimate(pairs: Pairs, in_play: Iterable[str]) -> Estimates:

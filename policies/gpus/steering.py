@@ -23,7 +23,7 @@ from moorage.policies.gpus.company import (
     speeds_together,
     worth,
 )
-from moorage.policies.gpus.pairs import Estimates, Pairs, estimate
+from moorage.policies.gpus.pairs import Estimates, Pairs, estimate, with_turns
 from moorage.policies.gpus.prices import prices
 
 __all__ = [
@@ -183,7 +183,7 @@ class _Round:
         self.given_up: set[int] = set()
         self.placements: list[Placement] = []
         self._roomy: dict[tuple[str | None, int], set[str]] = {}
-        self._estimates: dict[str, Estimates] = {}
+        self._estimates: dict[tuple[str, bool], Estimates] = {}
         self._prices: dict[str, Mapping[str, float]] = {}
         self.rank = {job.id: at for at, job in enumerate(waiting)}
         # The jobs that may not be passed again.
@@ -367,7 +367,8 @@ class _Round:
         return self.gain(job, gpu) + _URGENCY * used**2
 
     def gain(self, job: Waiting, gpu: Gpu) -> float:
-        known, priced, before = self.estimates(gpu.model), self.prices(gpu.model), _company(gpu)
+        known = self.estimates(gpu.model, turns=True)
+        priced, before = self.prices(gpu.model), _company(gpu)
         return worth((*before, _as_tenant(job)), known, priced) - worth(before, known, priced)
 
     def prospect(self, job: Waiting, gpu: Gpu, wary: bool = True) -> Prospect:
@@ -380,11 +381,12 @@ class _Round:
         against = self.objection(job, gpu, wary)
         return Prospect(job.id, gpu.node, gpu.index, partners, speeds[-1], sum(speeds), against)
 
-    def estimates(self, model: str) -> Estimates:
-        if model not in self._estimates:
+    def estimates(self, model: str, turns: bool = False) -> Estimates:
+        if (model, turns) not in self._estimates:
             in_play = chain(self.mix(model), (job.kind for job in self.candidates), self.in_view)
-            self._estimates[model] = estimate(self.known.get(model, {}), in_play)
-        return self._estimates[model]
+            pairs = self.known.get(model, {})
+            self._estimates[model, turns] = estimate(with_turns(pairs) if turns else pairs, in_play)
+        return self._estimates[model, turns]
 
     def mix(self, model: str) -> dict[str, float]:
         """The work of each kind that is soon to be paired on a model."""
@@ -401,7 +403,7 @@ class _Round:
 
     def prices(self, model: str) -> Mapping[str, float]:
         if model not in self._prices:
-            known, work = self.estimates(model), self.mix(model)
+            known, work = self.estimates(model, turns=True), self.mix(model)
             # The mix comes first among the kinds in play.
             speeds = known.hopes[: len(work), : len(work)]
             priced = prices(speeds, np.array(list(work.values()))).tolist()

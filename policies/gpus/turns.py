@@ -23,8 +23,8 @@ _LEAST_SUM = 1.02
 # After a phase that broke a latency budget, training waits this many times as long. That keeps
 # such requests under the 5% that the budget leaves out, and still starves nobody.
 _YIELD = 24
-# No budget can be tighter than the latency alone.
-_LEAST_SLOWDOWN = 1.1
+# Of a turn. A GPU that could be shared does less while one job is timed alone.
+_TRIAL = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Terms:
     turn_s: float
     # How many times its latency alone an inference job may take.
     slowdown: float
-    # The jobs that have named a budget of their own.
+    # Those that jobs have named. They only loosen the site's, or one could starve its neighbours.
     budgets_s: Mapping[int, float] = field(default_factory=dict)
 
 
@@ -79,7 +79,7 @@ def advance(
         return replace(rota, running=unpaused)
     for group in _to_try(rota):
         if group not in rota.paces:
-            return phase("trial", group)
+            return phase("trial", group, terms.turn_s * _TRIAL)
     total = summed_speed(rota)
     breaks_budget = over_budget(replace(rota, running=everyone), rota.paces[everyone], terms)
     if len(trainers) <= 1 or (total is not None and total >= _LEAST_SUM and not breaks_budget):
@@ -125,7 +125,7 @@ def budget_s(rota: Rota, job: int, terms: Terms) -> float | None:
     alone_s = rota.paces.get(rota.unpaused, {}).get(job)
     if alone_s is None:
         return None
-    return max(terms.budgets_s.get(job, alone_s * terms.slowdown), alone_s * _LEAST_SLOWDOWN)
+    return max(terms.budgets_s.get(job, 0), alone_s * terms.slowdown)
 
 
 def over_budget(rota: Rota, paces: Mapping[int, float], terms: Terms) -> list[int]:

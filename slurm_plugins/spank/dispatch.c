@@ -70,6 +70,7 @@ HOOK(user_init)
 
 HOOK(task_init)
 {
+	await_share();
 	allocate_by_tier(spank);
 	if (flags[SIF])
 		launch_in_image(spank, ARGUMENT("run_dir"), ARGUMENT("runtime"), ARGUMENT("setuid"));

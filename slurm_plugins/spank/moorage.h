@@ -97,6 +97,7 @@ void remove_tier_record(void);
 bool allow_share(void);
 void record_share(spank_t spank, const char *run_dir);
 void export_share(spank_t spank);
+void await_share(void);
 void start_share_log(spank_t spank);
 void end_share_log(spank_t spank);
 void remove_share_record(void);

@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -24,7 +25,7 @@
 #define LEAVE "{\"type\":\"leave\"}"
 
 static char record[PATH_MAX], socket_path[SOCKET_PATH_BYTES];
-static bool recorded, is_first_node, relaying;
+static bool recorded, is_first_node, is_lent, relaying;
 static char greeting[512];
 static unsigned long long share_mib;
 static pthread_t relay;
@@ -38,7 +39,7 @@ bool allow_share(void)
 	for (int i = 0; i < 2 && is_step(); i++) {
 		const char *own = flags[GPU_MEM + i], *jobs = getenv(variables[i]);
 
-		if (own && (jobs ? strcmp(own, jobs) : !getenv("MOORAGE_GPU_MEM"))) {
+		if (own && (jobs ? strcasecmp(own, jobs) : !getenv("MOORAGE_GPU_MEM"))) {
 			slurm_error("moorage: --gpu-mem and --gpu-role are for a whole job, and its steps "
 				    "have its share; give them to sbatch or salloc");
 			return false;
@@ -158,9 +159,34 @@ void export_share(spank_t spank)
 		next = entry + strlen(entry) + 1;
 		if (*entry == '=')
 			snprintf(greeting, sizeof(greeting), "%s", entry + 1);
+		else if (!strcmp(entry, "wait"))
+			is_lent = true;
 		else
 			export_variable(spank, entry);
 	}
+}
+
+/* In the task's own process, so that a job which is cancelled meanwhile ends as any other. */
+void await_share(void)
+{
+	struct sigaction ends = {.sa_handler = SIG_DFL}, handled;
+	sigset_t term, blocked;
+	char word[16];
+	int fd;
+
+	if (!is_lent || (fd = greet_daemon(socket_path, "wait")) < 0)
+		return;
+	/* proctrack/linuxproc signals no process that is still called slurmstepd. */
+	prctl(PR_SET_NAME, "moorage-wait");
+	sigemptyset(&term);
+	sigaddset(&term, SIGTERM);
+	sigaction(SIGTERM, &ends, &handled);
+	sigprocmask(SIG_UNBLOCK, &term, &blocked);
+	while (receive(fd, word, sizeof(word), START_MS))
+		;
+	sigprocmask(SIG_SETMASK, &blocked, NULL);
+	sigaction(SIGTERM, &handled, NULL);
+	close(fd);
 }
 
 static void *relay_log(void *unused)

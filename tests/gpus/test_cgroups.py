@@ -45,5 +45,7 @@ def test_driver_limits_the_jobs_cgroup_follows_its_lease_and_an_orphan_counts(
 
         orphan = "(setsid /run/gpus/occupy orphan 3000 &); sleep 3000"
         job = node.sbatch(orphan, "--gpu-mem=2G").wait_end()
-        assert "ending this job: it uses 2.9 GiB of GPU 0, over its limit of 2.0 GiB" in job.log
+        assert (
+            "ending this job: it uses 2.9 GiB of GPU 0 of n1, over its limit of 2.0 GiB" in job.log
+        )
         assert "Traceback" not in node.log()

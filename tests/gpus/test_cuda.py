@@ -112,9 +112,12 @@ def test_hook_holds_the_allocator_to_the_share():
 
 
 @needs_gpu
-def test_peaks_that_do_not_fit_together_interleave(seen_by_nvml, bare_node, public_folder):
+@pytest.mark.parametrize("leases", [True, False])
+def test_peaks_that_do_not_fit_together_need_leases(leases, seen_by_nvml, bare_node, public_folder):
     def words(kind):
-        return [sys.executable, PROGRAMS / "model.py", kind, str(STEPS)]
+        return [sys.executable, PROGRAMS / "model.py", kind, str(STEPS)] + ["--no-leases"] * (
+            not leases
+        )
 
     environment = os.environ | ON_CUDA
     alone = {
@@ -122,7 +125,7 @@ def test_peaks_that_do_not_fit_together_interleave(seen_by_nvml, bare_node, publ
         for kind in KINDS
     }
     logs = {
-        kind: bare_node(job, words(kind), 1536, role, **ON_CUDA)
+        kind: bare_node(job, words(kind), 1536, role, MOORAGE_GPU_ALLOCATOR=str(1 << 30), **ON_CUDA)
         for job, (kind, role) in enumerate(KINDS.items(), 1)
     }
     wait_for(lambda: all("pid" in log.read_text() for log in logs.values()), "their contexts")
@@ -131,6 +134,8 @@ def test_peaks_that_do_not_fit_together_interleave(seen_by_nvml, bare_node, publ
     (public_folder / "go").touch()
     for kind, log in logs.items():
         wait_for(lambda log=log: any(end in log.read_text() for end in ("}", "Error")), kind, 200)
-        assert result_of(log.read_text())["digest"] == alone[kind]["digest"], log.read_text()
     del ballast
     torch.cuda.empty_cache()
+    assert any("OutOfMemoryError" in log.read_text() for log in logs.values()) != leases
+    for kind, log in logs.items() if leases else ():
+        assert result_of(log.read_text())["digest"] == alone[kind]["digest"]

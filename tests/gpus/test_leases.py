@@ -19,7 +19,7 @@ from tests.support import wait_for
 pytestmark = pytest.mark.one_release
 
 KINDS = {"perceptron": "train", "convolution": "train", "inference": "infer"}
-STEPS = 5
+STEPS = 6
 
 
 def pid_of(job):
@@ -124,17 +124,18 @@ def test_new_tenants_share_is_recalled_first_and_a_step_that_cannot_fit_is_told(
     borrower.touch("hang")
     borrower.wait_log("hanging")
     owner = cluster.sbatch("occupy owner 4000", "--gpu-mem=4G")
-    wait_tenant(cluster, owner, lambda *_: True, "to be a tenant")
-    assert "occupying" not in owner.log
+    assert "occupying" not in owner.wait_log("so this job starts when it is back").log
+    owner.cluster.out("scancel", owner.id)
+    owner.wait("CANCELLED")
+    owner = cluster.sbatch("occupy owner 4000", "--gpu-mem=4G").wait_log("when it is back")
     borrower.remove("hang")
     owner.wait_log("occupying")
     borrower.wait_log("a step takes 4.9 GiB more, and GPU 0 has only 3.9 GiB that is no other job")
+    borrower.wait_why("waits until a neighbour ends")
+    giant = stepper(cluster, words="--extra=9000", size="1G").wait("FAILED")
+    assert "LeaseError: no lease: a step takes 8.8 GiB more, and GPU 0 has only 2.9" in giant.log
     owner.finish()
     borrower.wait_more_steps()
-    borrower.finish()
-
-    giant = stepper(cluster, words="--extra=9000", size="1G").wait("FAILED")
-    assert "LeaseError: no lease: a step takes 8.8 GiB more, and GPU 0 has only 7.9" in giant.log
 
 
 def test_outside_a_job_it_does_nothing_and_bad_arguments_are_named():

@@ -1,5 +1,6 @@
 """Holding jobs to their shares, with the real nvidia-ml-py on a stand-in NVML."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 from tests.containers.conftest import image  # noqa: F401
 from tests.daemons.admin import audit, edit, metric, reload, serve_metrics, wait_problem
 from tests.gpus.stand_in import MIB, MODEL, tenant, wait_tenant
-from tests.support import ROOT, wait_for
+from tests.support import ROOT, require, wait_for
 
 QUICK = {"grace": "2s"}
 
@@ -26,7 +27,7 @@ def test_g1_job_over_its_memory_is_warned_then_fails_alone_with_the_numbers(gpu_
     neighbour = occupant(cluster, "good", 3000, "--gpu-role=infer")
     offender = occupant(cluster, "bad", 1000, script="srun {}; echo next line")
     elsewhere = occupant(cluster, "far", 500, size="2G")
-    greeting = "moorage: this job may use 4.0 GiB of GPU 0 (Stand-in) of n1; PyTorch's allocator"
+    greeting = "moorage: this job may use 4.0 GiB of GPU 0 (Stand-in) of n1; PyTorch is held"
     assert offender.log.startswith(greeting) and offender.log.count("may use") == 1
     wait_tenant(cluster, elsewhere, lambda job, gpu: job.used_bytes and gpu.index == 1, "on GPU 1")
     wait_tenant(cluster, offender, lambda job, gpu: job.used_bytes == 1000 * MIB, "to be seen")
@@ -38,7 +39,7 @@ def test_g1_job_over_its_memory_is_warned_then_fails_alone_with_the_numbers(gpu_
 
     cluster.gpus.resize("bad", 5000)
     offender.wait("FAILED")
-    numbers = "uses 4.9 GiB of GPU 0, over its limit of 4.0 GiB"
+    numbers = "uses 4.9 GiB of GPU 0 of n1, over its limit of 4.0 GiB"
     assert offender.log.index(f"{numbers}; it is ended unless") < offender.log.index("ending this")
     assert "used 4.9 GiB at most; next time ask for --gpu-mem=6G" in offender.log
     assert "next line" not in offender.log
@@ -67,7 +68,28 @@ def test_job_that_frees_memory_in_time_lives_and_a_site_that_observes_ends_nobod
     reload(cluster, "node.n1")
     cluster.gpus.resize("job", 2000)
     wait_for(lambda: audit(cluster, "node.n1", action="end-tenant", outcome="observed"), "a line")
-    assert "used 2.0 GiB at most" in job.finish().log
+    edit(cluster, gpus={"mode": "enforce", "grace": "1h"})
+    reload(cluster, "node.n1")
+    assert "used 2.0 GiB at most" in job.wait_log("it is ended unless", 2).finish().log
+
+
+def test_job_of_another_user_that_is_over_on_its_second_node_fails_whole(gpu_cluster):
+    require(os.geteuid() == 0, "root, to act as other users")
+    cluster = gpu_cluster([MODEL], [MODEL], gpus=QUICK)
+    script = "srun bash -c 'occupy job $((500 + 2000 * SLURM_NODEID))'; echo next line"
+    job = cluster.sbatch(script, "--gpu-mem=2G", "-N2", user="nobody").wait("FAILED")
+    assert "it uses 2.4 GiB of GPU 0 of n2" in job.log and "next line" not in job.log
+
+
+def test_urgent_share_evicts_one_tenant_where_free_shards_are_on_two_gpus(gpu_cluster):
+    cluster = gpu_cluster([MODEL, MODEL])
+    jobs = [occupant(cluster, f"job{number}", 100, size="5G") for number in range(2)]
+    wait_tenant(cluster, jobs[1], lambda _, gpu: gpu.index == 1, "to be on the second GPU")
+    urgent = cluster.urgent("--gpu-mem=6G", "-o", "urgent.out").wait("COMPLETED")
+    (victim,) = (job for job in jobs if job.restarts)
+    assert "undone" not in urgent.why
+    victim.wait("RUNNING")
+    wait_tenant(cluster, victim, lambda job, _: job.used_bytes, "to be a tenant again")
 
 
 def test_job_starts_without_a_daemon_and_is_held_to_its_share_once_there_is_one(gpu_cluster):

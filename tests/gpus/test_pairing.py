@@ -1,6 +1,7 @@
 """Turns and steering on real Slurm. The jobs' steps, and how they slow each other, are made up."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -81,9 +82,10 @@ def test_good_pair_runs_together_and_training_yields_to_inference_but_can_save(g
 
     trainer.wait_log(f"pauses most of the time while job {server.id} is busy")
     wait_tenant(cluster, trainer, lambda job, _: job.state == "paused", "to be paused")
-    wait_tenant(
-        cluster, server, lambda job, _: job.latency_seconds < job.budget_seconds, "to be in budget"
-    )
+    began = len(server.steps())
+    wait_for(lambda: len(server.steps()) > began + 300, "300 requests")
+    slowed = re.findall(r"^slowed (\d+)$", server.log, re.M)
+    assert slowed and sum(began < int(step) <= began + 300 for step in slowed) <= 15
     assert cluster.json("rehearse", trainer.id)["durable_seconds"] < 20
     server.finish()
     trainer.wait_more_steps()

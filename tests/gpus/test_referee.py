@@ -13,7 +13,7 @@ from moorage.protocol.gpu import Want
 def steps_done(step_s, mode="enforce", nodes=1, slowdown=4):
     """In an hour, by two jobs that take `slowdown` times as long together."""
     step = Step(0, 1, 0, nodes, True, "", "")
-    tenants = [Tenant((job, 0), [step], Share(1, 1), Use(), 0) for job in step_s]
+    tenants = [Tenant("n1", (job, 0), [step], Share(1, 1), Use(), 0) for job in step_s]
     for tenant in tenants:
         tenant.leasers.append(Leaser(tenant.job, print, step_s=step_s[tenant.job]))
     referee, done, begun = Referee(), Counter(), Counter()

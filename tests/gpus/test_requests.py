@@ -46,6 +46,8 @@ def test_share_becomes_the_shards_of_a_model_that_holds_it_or_is_refused(gpu_clu
         ("--gpu-mem=1G --gres=shard:4", "to choose a model, write --gres=shard:a100"),
         ("--gpu-mem=1G --gres=shard:h100", "its models are: a100, t4"),
         ("--gpu-mem=1G -pwhole", "not shared in all of partition whole; write main or small"),
+        ("--gpu-mem=1G --exclusive", "drop one of the two"),
+        ("--gpu-mem=1G : --gpu-mem=2G", "a heterogeneous job cannot have a share"),
         ("--gres=gpu:1 -pmain", "its GPUs are only for jobs with --gpu-mem"),
         ("--gres=shard:1 -pwhole,small", "its GPUs are only for jobs with --gpu-mem"),
         ("--reservation=moorage_gpu_1", "that reservation is for one other job"),

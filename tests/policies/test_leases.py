@@ -51,6 +51,25 @@ def test_lease_covers_no_other_process_and_no_rest_in_a_neighbours_share():
     assert decide(100, SHARES, [replace(waiting(1, 0), used_bytes=85)], (), 1).stuck == {1: 0}
 
 
+def test_ranks_of_one_job_share_what_it_has_and_wait_for_no_step_of_their_own():
+    decision = decide(100, SHARES, [holding(1, 75), replace(waiting(1, None), pid=9)], (), 1)
+    assert (decision.trims, decision.grants, decision.recalls) == ({}, {9: 5}, {})
+    first = replace(holding(1, 75), used_bytes=5)
+    decision = decide(100, SHARES, [first, replace(waiting(1, None), pid=9)], (), 1)
+    assert (decision.trims, decision.grants, decision.recalls) == ({1: 40}, {9: 40}, {})
+
+
+def test_long_step_gives_up_its_slack_and_loses_its_lease_only_if_that_is_not_enough():
+    slow = replace(holding(1, 80, extra_bytes=25, is_overdue=True, blocking_s=99), used_bytes=30)
+    for extra, trimmed_to in [(None, 55), (40, 45), (55, 30)]:
+        decision = decide(100, SHARES, [slow, waiting(2, extra)], (), 99)
+        assert (decision.trims, decision.revoked) == ({1: trimmed_to}, set())
+    assert decide(100, SHARES, [slow, waiting(2, 56)], (), 99).revoked == {1}
+    assert decide(100, SHARES, [slow], {1}, 99).revoked == set()
+    assert decide(100, SHARES | {4: 50}, [slow], (), 99).trims == {1: 30}
+    assert decide(100, SHARES | {4: 51}, [slow], (), 99).revoked == {1}
+
+
 def test_without_a_reading_every_step_goes_and_no_lease_is_kept():
     decision = decide(None, SHARES, [holding(1, 50), waiting(2, None), waiting(3, 1)], {3}, 1)
     assert (list(decision.grants), decision.recalls) == ([2], {1: False, 2: False})

@@ -21,6 +21,7 @@ _HOOK = Path(__file__).parents[3] / "gpu" / "startup" / "sitecustomize.py"
 # A CUDA context, which the driver counts and PyTorch's allocator does not.
 _CONTEXT_BYTES = 512 << 20
 _TERM_TO_KILL_S = 3
+_PLANNER_S = 2
 _WARN_AGAIN_S = 60
 
 
@@ -67,7 +68,11 @@ class Enforcer:
         tenant.enforcement = self._enforcement(tenant, bool(indices))
 
     def watch(self, tenant: Tenant, encroaches: bool, elapsed_s: float, now: float) -> None:
-        terms, before = self._site.config.gpus, tenant.offence
+        terms = self._site.config.gpus
+        if tenant.judged_by != terms.mode:
+            # A job that was only observed is owed its warning and its grace.
+            tenant.judged_by, tenant.offence, tenant.warned_at = terms.mode, None, None
+        before = tenant.offence
         is_over = terms.mode != "off" and tenant.used_bytes > tenant.limit_bytes
         tenant.offence = judge(before, is_over, encroaches, elapsed_s)
         if tenant.offence is None or tenant.is_ending or not is_over:
@@ -92,6 +97,8 @@ class Enforcer:
     async def _end(self, tenant: Tenant) -> None:
         if (folder := self._site.config.gpus.mps_dir) and mps.is_running(folder):
             await mps.terminate(folder, list(tenant.used))
+        # The planner ends a job of several nodes whole, before its script can see a task fail.
+        await asyncio.sleep(_PLANNER_S * (tenant.steps[0].nodes > 1))
         seen: set[psutil.Process] = set()
         for number in (signal.SIGTERM, signal.SIGKILL):
             # Parents come first, so that a script does not go on to its next line.

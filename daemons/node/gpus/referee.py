@@ -150,6 +150,8 @@ def _since(leaser: Leaser, moment: float, field: int) -> list[tuple[int, float, 
 def _interval_s(leaser: Leaser, since: float, least: int) -> float | None:
     """From one step's end to the next's."""
     steps = _since(leaser, since, 2)
+    # The first after a pause refill the caches.
+    steps = steps[: max(least + 1, len(steps) * 3 // 4)]
     count, span_s = (steps[0][0] - steps[-1][0], steps[0][2] - steps[-1][2]) if steps else (0, 0)
     return max(span_s / count, 1e-9) if count >= least else None
 

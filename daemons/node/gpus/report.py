@@ -8,6 +8,8 @@ from moorage.daemons.node.gpus.tenant import Tenant
 from moorage.policies.gpus import turns
 from moorage.protocol.cluster import GpuReport, TenantReport, TenantState
 
+_NEWS = ("stuck", "ending", "leaving")
+
 
 def report(
     index: int,
@@ -31,7 +33,14 @@ def outline(gpus: Sequence[GpuReport]) -> list[object]:
     """What must be told at once. A job that steps cannot make it change at each step."""
     return [
         (
-            *(gpu.index, gpu.verdict, t.raw_id, t.restarts, t.enforcement, t.state == "leaving"),
+            *(
+                gpu.index,
+                gpu.verdict,
+                t.raw_id,
+                t.restarts,
+                t.enforcement,
+                t.state in _NEWS and t.state,
+            ),
             *(bool(t.peak_bytes), bool(t.needs_bytes), len(t.speeds)),
         )
         for gpu in gpus
@@ -42,6 +51,10 @@ def outline(gpus: Sequence[GpuReport]) -> list[object]:
 def _state(tenant: Tenant, referee: Referee) -> TenantState:
     if tenant.is_leaving:
         return "leaving"
+    if tenant.is_ending:
+        return "ending"
+    if any(leaser.is_stuck for leaser in tenant.leasers):
+        return "stuck"
     if tenant.offence and tenant.used_bytes > tenant.limit_bytes:
         return "over"
     if tenant.job in referee.rota.paused:

@@ -19,6 +19,7 @@ _HELLO_S = 5
 # Both are within what the plugin waits.
 _START_S = 12
 _HOLD_EXIT_S = 3
+_QUIET_ROUNDS = 4
 # Each wakes the daemon, which reads NVML.
 _LEAST_GAP_S = 0.001
 
@@ -35,28 +36,46 @@ class Server:
             hello = await _receive(sock)
         if not isinstance(hello, wire.Hello) or hello.version < 1:
             raise ProtocolError("a connection must open with a hello")
-        if hello.role == "lease" and (tenant := self._service.tenant_of(peer)):
-            packets.send(sock, Welcome(min(hello.version, wire.VERSION)))
-            await self._lease(sock, tenant, peer.pid, hello.holds)
-        elif hello.role != "lease" and (found := self._service.step_of(peer.pid)):
+        by_stepd = hello.role in ("start", "log")
+        if by_stepd and (found := self._service.step_of(peer.pid)):
             await (self._start if hello.role == "start" else self._log)(sock, *found)
+        elif by_stepd or not (tenant := self._service.tenant_of(peer)):
+            raise ProtocolError("this process is in no job of its user's that has --gpu-mem")
+        elif hello.role == "wait":
+            await self._wait(sock, tenant)
         else:
-            raise ProtocolError("the caller is not in a job of its own that has --gpu-mem")
+            await self._lease(sock, tenant, peer.pid, hello)
 
     async def _start(self, sock: socket.socket, tenant: Tenant, step: Step) -> None:
         service = self._service
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_START_S):
                 await service.next_round()
-                while service.is_lent(tenant) or service.is_calling_back:
+                while service.is_calling_back:
                     await service.next_round(promptly=False)
+                # Most steps end within this, and the log is spared a line.
+                for _ in range(_QUIET_ROUNDS):
+                    if service.is_lent(tenant):
+                        await service.next_round(promptly=False)
         reading = service.readings.get(tenant.gpu)
-        variables = service.enforcer.variables(tenant, reading)
+        entries = [f"{k}={v}" for k, v in service.enforcer.variables(tenant, reading).items()]
         if step.is_first_node and not tenant.use.greeted:
             tenant.use.greeted = True
-            variables[""] = wording.greeting(tenant, service.gpu_name(tenant), bool(reading))
+            entries.append(f"={wording.greeting(tenant, reading)}")
+        if service.is_lent(tenant):
+            entries.append("wait")
+            tenant.say(
+                "a neighbour has a part of that on lease, so this job starts when it is back"
+            )
         service.keep(tenant)
-        _write(sock, "".join(f"{name}={value}\0" for name, value in variables.items()))
+        _write(sock, "".join(f"{entry}\0" for entry in entries))
+
+    async def _wait(self, sock: socket.socket, tenant: Tenant) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._service.longest_loan_s):
+                while self._service.is_lent(tenant):
+                    sock.send(b"wait", socket.MSG_NOSIGNAL)
+                    await self._service.next_round(promptly=False)
 
     async def _log(self, sock: socket.socket, tenant: Tenant, step: Step) -> None:
         service = self._service
@@ -67,7 +86,7 @@ class Server:
                 raise ProtocolError("not the end of a step")
             is_last = step.is_batch or (step.is_first_node and len(tenant.steps) == 1)
             if is_last and (service.readings or tenant.use.peak_bytes):
-                tenant.say(wording.summary(tenant, service.gpu_name(tenant)))
+                tenant.say(wording.summary(tenant, service.readings.get(tenant.gpu)))
             tenant.is_leaving |= step.is_batch
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_HOLD_EXIT_S):
@@ -78,9 +97,12 @@ class Server:
         finally:
             tenant.logs.pop(step.id, None)
 
-    async def _lease(self, sock: socket.socket, tenant: Tenant, pid: int, holds: bool) -> None:
+    async def _lease(
+        self, sock: socket.socket, tenant: Tenant, pid: int, hello: wire.Hello
+    ) -> None:
         leaser = Leaser(pid, lambda message: send_or_drop(sock, message))
-        self._service.join(tenant, leaser, holds)
+        packets.send(sock, Welcome(min(hello.version, wire.VERSION)))
+        self._service.join(tenant, leaser, hello)
         try:
             while True:
                 message = await _receive(sock)

@@ -35,6 +35,8 @@ _IDLE_POLL_S = 10
 _REPORT_S = 5
 # After a restart, time for the holders of leases to call back before any is granted or ended.
 _CALL_BACK_S = 1
+# For this much longer, a process is believed that says it held one.
+_RECLAIM_S = 30
 _MAX_LEASERS = 256
 
 
@@ -104,18 +106,20 @@ class Service:
         tenant = self._tenants.get(self._owners_of([peer.pid]).get(peer.pid, -1))
         return tenant if tenant and tenant.steps[0].uid == peer.uid else None
 
-    def join(self, tenant: Tenant, leaser: Leaser, holds: bool) -> None:
+    def join(self, tenant: Tenant, leaser: Leaser, hello: wire.Hello) -> None:
         if len(tenant.leasers) >= _MAX_LEASERS:
             raise MoorageError(f"more than {_MAX_LEASERS} processes of this job lease")
-        leaser.heard_at = leaser.since = now = time.monotonic()
-        if holds and now < self._calm_until:
-            # What the last daemon granted is not known, so nothing is lent until it is back.
-            reading = self.readings.get(tenant.gpu)
-            leaser.ceiling_bytes = reading.total_bytes if reading else 1 << 50
-        if holds:
-            leaser.recalled_at = now
-            leaser.send(wire.Recall())
-        tenant.leasers = [*(each for each in tenant.leasers if each.pid != leaser.pid), leaser]
+        leaser.heard_at = leaser.since = time.monotonic()
+        earlier = next((each for each in tenant.leasers if each.pid == leaser.pid), None)
+        if hello.held_bytes is not None:
+            leaser.step_s, leaser.recall = hello.step_s, wire.Recall()
+            leaser.send(leaser.recall)
+            if earlier:
+                leaser.rest_bytes, leaser.ceiling_bytes = earlier.rest_bytes, earlier.ceiling_bytes
+                leaser.blocking_since = earlier.blocking_since
+            elif leaser.since < self._calm_until + _RECLAIM_S:
+                leaser.held_bytes = hello.held_bytes
+        tenant.leasers = [*(each for each in tenant.leasers if each is not earlier), leaser]
 
     def hear(self, tenant: Tenant, leaser: Leaser, message: wire.FromJob) -> None:
         if isinstance(message, wire.Steps):
@@ -131,9 +135,18 @@ class Service:
     def is_lent(self, tenant: Tenant) -> bool:
         """Whether a part of a new tenant's share is still in a neighbour's lease."""
         near = [each for each in self._tenants.values() if each.gpu == tenant.gpu]
-        reading, limits = self.readings.get(tenant.gpu), [each.limit_bytes for each in near]
-        lends = limits != [each.share.size_bytes for each in near]
-        return reading is not None and lends and sum(limits) > reading.total_bytes
+        lent = sum(
+            max(each.limit_bytes, each.used_bytes) - each.share.size_bytes
+            for each in near
+            if each.leasers and each is not tenant
+        )
+        reading, shares = self.readings.get(tenant.gpu), sum(t.share.size_bytes for t in near)
+        return reading is not None and lent > max(0, reading.total_bytes - shares)
+
+    @property
+    def longest_loan_s(self) -> float:
+        terms = self._site.config.gpus
+        return lender.MOST_TIMEOUTS * terms.lease_timeout + 2 * terms.grace
 
     def follow_planner(self, let_go: Collection[int] | None) -> None:
         self._let_go = let_go
@@ -143,10 +156,6 @@ class Service:
     def holds_exit(self, tenant: Tenant) -> bool:
         is_steered = self._site.config.pairing.mode == "enforce" and self._let_go is not None
         return is_steered and tenant.job not in (self._let_go or ())
-
-    def gpu_name(self, tenant: Tenant) -> str:
-        reading = self.readings.get(tenant.gpu)
-        return f"GPU {tenant.gpu}{f' ({reading.name})' if reading else ''} of {self._node}"
 
     def keep(self, tenant: Tenant) -> None:
         if tenant.use != self._kept.get(tenant.job):
@@ -161,7 +170,7 @@ class Service:
             assert share
             if tenant is None or tenant.attempt != attempt:
                 use = self._records.use(attempt)
-                tenant = Tenant(attempt, steps, share, use, steps[0].gpu or 0)
+                tenant = Tenant(self._node, attempt, steps, share, use, steps[0].gpu or 0)
             tenant.steps = steps
             self._tenants[attempt[0]] = tenant
         for job in before.keys() - self._tenants.keys():
@@ -249,9 +258,7 @@ class Service:
             await self.enforcer.bound(tenant, list(self.readings))
 
         for tenant in tenants:
-            lender.drop_gone(tenant, now)
-            lender.note_rest(tenant)
-            lender.revoke_hung(tenant, config.gpus.lease_timeout, now)
+            lender.note_reading(tenant, now)
             await bound(tenant)
             if reading:
                 self.enforcer.watch(tenant, encroaches, elapsed_s, now)
@@ -260,7 +267,9 @@ class Service:
             tenant.use.paused_s += elapsed_s
             for leaser in (leaser for leaser in tenant.leasers if leaser.want):
                 leaser.since = now
-        return await lender.lend(tenants, capacity, referee.rota.paused, now, bound)
+        sizes = (reading.total_bytes, self._other_bytes[index]) if reading else None
+        paused, timeout_s = referee.rota.paused, config.gpus.lease_timeout
+        return await lender.lend(tenants, sizes, paused, timeout_s, now, bound)
 
     def _report(self, by_gpu: dict[int, list[Tenant]], now: float) -> None:
         fresh = tuple(

@@ -12,7 +12,7 @@ from moorage.policies.cluster import Share
 from moorage.policies.gpus.leases import Process, limit_bytes
 from moorage.policies.gpus.limits import Offence
 from moorage.protocol.cluster import Enforcement
-from moorage.protocol.gpu import Want
+from moorage.protocol.gpu import Recall, Want
 
 # A job decides how much there is to say of it, so both are bounded.
 _MAX_LINES = 20
@@ -30,9 +30,11 @@ class Leaser:
     since: float = 0
     rest_bytes: int = 0
     ceiling_bytes: int | None = None
-    # When it was told to release at the end of its step, and whether it was told to once idle.
-    recalled_at: float | None = None
-    nudged: bool = False
+    # What it says that it held under the last daemon, until the next reading.
+    held_bytes: int | None = None
+    recall: Recall | None = None
+    blocking_since: float | None = None
+    answered_at: float = 0
     # It hung, lost its lease, and has not been heard from since.
     lapsed: bool = False
     # It has released, and its use at rest has not been read yet.
@@ -40,7 +42,7 @@ class Leaser:
     is_stuck: bool = False
     left_at: float | None = None
     step_s: float = 0
-    extra_bytes: int = 0
+    extra_bytes: int | None = None
     budget_s: float | None = None
     heard_at: float = 0
     steps: deque[tuple[int, float, float]] = field(default_factory=lambda: deque(maxlen=_MAX_STEPS))
@@ -48,6 +50,7 @@ class Leaser:
 
 @dataclass(eq=False)
 class Tenant:
+    node: str
     attempt: Attempt
     steps: list[Step]
     share: Share
@@ -59,6 +62,8 @@ class Tenant:
     leasers: list[Leaser] = field(default_factory=list)
     offence: Offence | None = None
     warned_at: float | None = None
+    # The mode under which those two arose.
+    judged_by: str = ""
     enforcement: Enforcement = "none"
     # What the driver was last told. It is not asked again once it has refused.
     driver_bytes: int | None = None
@@ -87,7 +92,7 @@ class Tenant:
     @property
     def needs_bytes(self) -> int:
         """Beyond its share, for a step."""
-        extra = max((leaser.extra_bytes for leaser in self.leasers), default=0)
+        extra = max((leaser.extra_bytes or 0 for leaser in self.leasers), default=0)
         return max(0, self.use.rest_bytes + extra - self.share.size_bytes) if extra else 0
 
     def processes(self) -> list[Process]:
@@ -101,7 +106,7 @@ class Tenant:
                 leaser.rest_bytes,
                 leaser.ceiling_bytes,
                 waits=leaser.want is not None,
-                extra_bytes=leaser.want.extra_bytes if leaser.want else None,
+                extra_bytes=leaser.extra_bytes,
                 since=leaser.since,
                 leases=True,
             )

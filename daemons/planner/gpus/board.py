@@ -4,8 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from moorage.config import Config, GpuModel
+from moorage.config import Config
 from moorage.daemons.planner.gpus.knowledge import kind_of
+from moorage.daemons.planner.gpus.layout import Layout, layout_of
 from moorage.daemons.planner.survey import Survey
 from moorage.policies.cluster import Demand, Job, Machine, Node
 from moorage.policies.gpus.steering import Gpu, Tenant
@@ -13,23 +14,10 @@ from moorage.policies.needs import CPUS, GPU, MEMORY, TASKS, amounts_of, needs_o
 from moorage.policies.usability import latest_starts, usable_nodes
 from moorage.protocol.cluster import GpuReport
 
-# For each of a node's GPUs, in Slurm's order. None for one of no configured model.
-Layout = Sequence[GpuModel | None]
-
 
 def nodes_of(machine: Machine, config: Config) -> dict[str, Node]:
     sharing = (p for name, p in machine.partitions.items() if name in config.gpus.partitions)
     return {node.name: node for p in sharing for node in p.nodes if node.total.gres.get("shard")}
-
-
-def layout_of(node: Node, config: Config) -> Layout:
-    gres, models = node.total.gres, {model.type.lower(): model for model in config.gpu_model}
-    typed = {name[4:].lower(): count for name, count in gres.items() if name.startswith("gpu:")}
-    if typed:
-        return [models.get(name) for name, count in typed.items() for _ in range(count)]
-    count = gres.get(GPU, 0)
-    fitting = (model for model in config.gpu_model if model.shards * count == gres["shard"])
-    return [next(fitting, None)] * count
 
 
 def leavers(reports: Mapping[str, Sequence[GpuReport]]) -> dict[str, tuple[int, ...]]:

@@ -55,6 +55,8 @@ def standing(job: str, gpus: Iterable[GpuStatus]) -> str:
         for tenant in (tenant for tenant in gpu.tenants if tenant.id == job):
             used, share = format_size(tenant.used_bytes), format_size(tenant.share_bytes)
             parts = [f"it uses {used} of GPU {gpu.index} of {gpu.node}, with a share of {share}"]
+            if tenant.state == "stuck":
+                parts.append("its next step, and so any save, waits until a neighbour ends")
             if verdict := _VERDICTS[gpu.verdict]:
                 known = gpu.summed_speed is not None
                 added = (

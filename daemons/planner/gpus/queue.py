@@ -32,6 +32,7 @@ class Queue:
         # When each was first deferred, and until when it now is.
         self.deferred_at: dict[str, float] = {}
         self.deferred_until: dict[str, float] = {}
+        self._heads: dict[str, str] = {}
         # Those that were seen with a start time which is not ours.
         self._begin_later: set[str] = set()
         self.has_more_to_read = False
@@ -44,6 +45,14 @@ class Queue:
         for table in (self._demands, self.passes, self.deferred_at, self.deferred_until):
             for gone in [j for j in table if j not in survey.jobs or survey.jobs[j].nodes]:
                 del table[gone]
+        # The passes of an array are those of its next element.
+        heads = {
+            j.id: j.next_element for j in survey.jobs.values() if j.next_element and j.request.share
+        }
+        for array in heads.keys() & self._heads.keys():
+            if heads[array] != self._heads[array]:
+                del self.passes[array]
+        self._heads = heads
         self._begin_later = {
             job.id
             for job in survey.jobs.values()

@@ -15,6 +15,7 @@ from moorage.daemons import audit
 from moorage.daemons.planner.changes import Changes
 from moorage.daemons.planner.gpus import board, explain
 from moorage.daemons.planner.gpus.knowledge import Knowledge, kind_of
+from moorage.daemons.planner.gpus.layout import layout_of
 from moorage.daemons.planner.gpus.queue import Queue
 from moorage.daemons.planner.state import History, Journal
 from moorage.daemons.planner.survey import Survey
@@ -118,7 +119,7 @@ class Steerer:
         jobs = {raw: job for job in survey.jobs.values() if job.request.share for raw in job.parts}
         before, self._learned = self._learned, {e for e in self._learned if e[0] in jobs}
         for name in reports.keys() & self._nodes.keys():
-            layout = dict(enumerate(board.layout_of(self._nodes[name], survey.config)))
+            layout = dict(enumerate(layout_of(self._nodes[name], survey.config)))
             for gpu in (gpu for gpu in reports[name] if layout.get(gpu.index)):
                 model = layout[gpu.index]
                 assert model

@@ -40,6 +40,6 @@ while not Path("stop").exists():
             time.sleep(0.2)
         use(given.rest << 20)
     step += 1
-    print(f"rank 0 step {step}", flush=True)
+    print(f"slowed {step}\n" * (slowdown > 1) + f"rank 0 step {step}", flush=True)
     if checkpointer:
         checkpointer.tick(step, {"step": step})
