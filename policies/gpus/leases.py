@@ -140,7 +140,7 @@ class _Ledger:
         room = self._own(job) if queues else self._room(job)
         if extra is None:
             # A step of unknown size is safe only while no other job borrows.
-            if not queues and (own or all(p.is_overdue for p in others)):
+            if not queues and all(p.is_overdue for p in others):
                 for giver in givers:
                     self._trim(giver, giver.slack_bytes // 2)
                 self._grant(waiter, self._room(job))

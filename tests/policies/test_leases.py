@@ -57,6 +57,9 @@ def test_ranks_of_one_job_share_what_it_has_and_wait_for_no_step_of_their_own():
     first = replace(holding(1, 75), used_bytes=5)
     decision = decide(100, SHARES, [first, replace(waiting(1, None), pid=9)], (), 1)
     assert (decision.trims, decision.grants, decision.recalls) == ({1: 40}, {9: 40}, {})
+    beside = [holding(1, 30), holding(2, 40), replace(waiting(1, None), pid=9)]
+    decision = decide(100, SHARES, beside, (), 1)
+    assert (decision.grants, decision.recalls) == ({}, {2: False})
 
 
 def test_long_step_gives_up_its_slack_and_loses_its_lease_only_if_that_is_not_enough():
