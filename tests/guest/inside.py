@@ -1,5 +1,6 @@
 """What the host can have a guest do. Arguments and results are JSON."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -163,8 +164,11 @@ def restart(daemon):
 def children(daemon):
     import psutil
 
-    found = psutil.Process(pid(daemon)).children()
-    return {each.pid: run(f"cat /proc/{each.pid}/cmdline")[1] for each in found}
+    found = {}
+    for each in psutil.Process(pid(daemon)).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found[each.pid] = " ".join(each.cmdline())
+    return found
 
 
 def cpu_s_of(daemon):

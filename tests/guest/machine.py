@@ -96,6 +96,9 @@ class Guest:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                # The scheduler may share CPU by session. In the tests' own, the guest's priority
+                # would take nearly all of their share.
+                start_new_session=True,
                 preexec_fn=partial(_prepare, ctypes.CDLL(None)),
             )
         self._line.settimeout(_PATIENCE_S)
