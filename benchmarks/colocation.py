@@ -31,7 +31,10 @@ MODELS = ("v100", "p100", "k80")
 # idle, is a few percent. The bound that the figure is compared with has no such end.
 JOBS_A_KIND = 40
 OTHER_QUEUES = {"short": 10, "long": 120}
-SEEDS = 5
+# One queue's figure varies by about 0.01, as much as the distance to the target.
+SEEDS = 20
+# For the other queues and models.
+FEWER_SEEDS = 4
 # Assumed, not measured: a pair that does not fit in memory interleaves through leases at this
 # summed speed. Stock shards are given it too, where one of the two jobs would really fail.
 INTERLEAVED = 0.9
@@ -90,6 +93,8 @@ def model_figures(table: Table, machine: Machine, seeds: Sequence[int]) -> dict[
     errors = np.mean([unseen_errors(table, each.known_early) for each in outcomes], axis=0)
     measured = {
         "makespan_vs_exclusive": statistics.fmean(ratios),
+        "makespan_vs_exclusive_error": 1.96 * statistics.stdev(ratios) / math.sqrt(len(ratios)),
+        "makespan_vs_exclusive_best": min(ratios),
         "makespan_vs_exclusive_worst": max(ratios),
         "time_in_harmful_pairs": statistics.fmean(harmful_shares(outcomes)),
         "time_in_harmful_pairs_worst": max(harmful_shares(outcomes)),
@@ -114,14 +119,12 @@ def figures(path: Path, machine: Machine, seeds: Sequence[int]) -> dict[str, flo
     measured = {"replayed_jobs": len(jobs[0]), "exclusive_makespan_h": exclusive_s / 3600}
     measured |= model_figures(table, machine, seeds)
     for name, each in OTHER_QUEUES.items():
-        # No more jobs in all than in the main queue's runs.
-        some = seeds[: max(1, len(seeds) * JOBS_A_KIND // each)]
         measured[f"{name}_queue_jobs"] = each * len(table)
         for policy, figure in (("moorage", "makespan_vs_exclusive"), ("shards", "shards_makespan")):
-            ratios, _ = replays(table, machine, policy, each, some)
+            ratios, _ = replays(table, machine, policy, each, seeds[:FEWER_SEEDS])
             measured[f"{name}_queue_{figure}"] = statistics.fmean(ratios)
     for model in MODELS[1:]:
-        its = model_figures(read_table(path, model), machine, seeds[: math.ceil(len(seeds) / 2)])
+        its = model_figures(read_table(path, model), machine, seeds[:FEWER_SEEDS])
         measured |= {f"{model}_{name}": value for name, value in its.items()}
     return measured
 
