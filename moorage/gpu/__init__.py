@@ -57,9 +57,9 @@ class _Lease:
 
     async def __aenter__(self) -> None:
         holder, step = self._next_step()
-        if holder and step and not holder.try_enter(step):
+        if holder and step:
             # Not in an executor, which would go on to enter after a cancellation.
-            with holder.waiting():
+            with holder.waiting(step):
                 pause_s = _FIRST_POLL_S
                 while not holder.try_enter(step):
                     await asyncio.sleep(pause_s)
@@ -89,9 +89,11 @@ class _Lease:
         asked_at, holder = time.monotonic(), _holder or _make_holder()
         if holder is None:
             return None, None
-        holder.note(self._peak_bytes, self._latency_s)
+        holder.budget_s = self._latency_s or holder.budget_s
         is_nested = any(step in holder.open for step in _blocks.get())
-        return holder, None if is_nested else Step(asked_at, threading.get_ident())
+        return holder, None if is_nested else Step(
+            asked_at, threading.get_ident(), self._peak_bytes
+        )
 
 
 def _oldest_step() -> Step | None:

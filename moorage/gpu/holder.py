@@ -35,6 +35,8 @@ _UNBOUNDED = 1 << 50
 class Step:
     asked_at: float
     thread: int
+    # As the program has named it.
+    peak_bytes: int = 0
     began_at: float = 0
     # Whether a step that it may have been waiting for was kept out.
     was_stalled: bool = False
@@ -45,7 +47,9 @@ class Holder:
         self._meter = meters.current()
         self._changed = threading.Condition()
         self.open: set[Step] = set()
-        self._waiters = 0
+        self._waiters: set[Step] = set()
+        self._serial = 0
+        self._ran_out = False
         self._has_asked = self._holds = False
         # Granted, and no step has begun under it yet, so a recall must wait.
         self._is_fresh = False
@@ -60,39 +64,42 @@ class Holder:
         self._peak_read_at = self._ended_at = self._longest_s = self._reported_at = 0.0
         self._count = 0
         self._steps: list[tuple[int, float, float]] = []
-        self._budget_s: float | None = None
+        self.budget_s: float | None = None
         self._line = Line(path, self._hello, self._hear, self._lost)
         self._line.start()
 
-    def note(self, peak_bytes: int, budget_s: float | None) -> None:
-        self._budget_s = budget_s or self._budget_s
-        self._named_bytes = max(self._named_bytes, peak_bytes)
-
     def enter(self, step: Step) -> None:
-        with self._changed:
-            if not self.try_enter(step):
-                with self.waiting():
-                    while not self.try_enter(step):
-                        self._changed.wait(_REPORT_S)
+        with self._changed, self.waiting(step):
+            while not self.try_enter(step):
+                self._changed.wait(_REPORT_S)
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
+    def waiting(self, step: Step) -> Iterator[None]:
         with self._changed:
-            self._waiters += 1
+            self._waiters.add(step)
         try:
             yield
         finally:
             with self._changed:
-                self._waiters -= 1
+                self._waiters.remove(step)
+                # It was interrupted, and may have been the one that asked for so much.
+                if self._has_asked and step not in self.open:
+                    self._has_asked, self._serial = False, self._serial + 1
+                    self._line.send(wire.Withdraw())
+                    self._changed.notify_all()
 
     def try_enter(self, step: Step) -> bool:
+        """Call it while `waiting`."""
         with self._changed:
-            if self._holds and self._named_bytes > self._allowed_bytes and not self._is_fresh:
-                self._must_ask_again = True
+            is_larger = self._holds and step.peak_bytes > self._allowed_bytes
+            self._must_ask_again |= is_larger and not self.open
+            self._is_fresh &= not is_larger
             self._release_if_due()
-            if not (self._may_step() or self._goes_without()):
+            is_larger &= self._holds
+            if not ((not is_larger and self._may_step()) or self._goes_without(step, is_larger)):
                 return False
             self._is_fresh, step.began_at = False, time.monotonic()
+            self._named_bytes = max(self._named_bytes, step.peak_bytes)
             self.open.add(step)
             return True
 
@@ -107,6 +114,7 @@ class Holder:
             if not step.was_stalled:
                 self._longest_s = max(self._longest_s, now - step.began_at)
             ran_out = "OutOfMemory" in type(error).__name__
+            self._ran_out |= ran_out
             if self._to_measure or ran_out or now > self._peak_read_at + _PEAK_GAP_S:
                 self._peak_bytes, self._peak_read_at = self._read_peak(), now
                 has_grown = self._peak_bytes > self._allowed_bytes
@@ -135,17 +143,19 @@ class Holder:
         self._recalled_at = self._recalled_at if older else now
         return bool(older)
 
-    def _goes_without(self) -> bool:
+    def _goes_without(self, step: Step, is_larger: bool) -> bool:
         """Asks if that is due, and says whether to give up on the daemon."""
         if self._denial:
             denial, self._denial = self._denial, None
             raise LeaseError(denial)
-        if self._line.is_up and not (self._holds or self._has_asked):
+        if self._holds and not is_larger:
+            return False
+        if self._line.is_up and not self._has_asked:
             self._ask()
-        if self._holds or time.monotonic() < (self._silent_since or math.inf) + _ABSENT_S:
+        if time.monotonic() < (self._silent_since or math.inf) + _ABSENT_S:
             return False
         share = os.environ.get(wire.SHARE_VARIABLE, "")
-        is_large = share.isdecimal() and max(self._peak_bytes, self._named_bytes) > int(share)
+        is_large = share.isdecimal() and max(self._peak_bytes, step.peak_bytes) > int(share)
         must_wait = is_large and os.environ.get(wire.ENFORCEMENT_VARIABLE) == "driver"
         if not self._said_absent:
             self._said_absent = True
@@ -157,13 +167,14 @@ class Holder:
 
     def _ask(self) -> None:
         # The program may have cached memory since, outside any step.
-        self._rest_bytes = self._meter.rest()
+        self._rest_bytes = self._rest_bytes if self._holds else self._meter.rest()
+        named = max(self._named_bytes, *(step.peak_bytes for step in self._waiters))
         extra = int(max(0, self._peak_bytes - self._rest_bytes) * _MARGIN)
-        extra = max(extra + _MARGIN_BYTES * bool(extra), self._named_bytes - self._rest_bytes)
-        is_known = self._named_bytes or not self._to_measure
-        self._has_asked, self._must_ask_again = True, False
+        extra = max(extra + _MARGIN_BYTES * bool(extra), named - self._rest_bytes)
+        self._has_asked, self._must_ask_again, self._serial = True, False, self._serial + 1
         self._silent_since = self._silent_since or time.monotonic()
-        self._line.send(wire.Want(extra if is_known else None, self._longest_s))
+        wanted = extra if named or not self._to_measure else None
+        self._line.send(wire.Want(self._serial, wanted, self._longest_s, self._count, self._holds))
 
     def _release_if_due(self) -> None:
         if not self._holds or self.open or (self._is_fresh and self._waiters):
@@ -178,15 +189,17 @@ class Holder:
         self._meter.rest()
         self._meter.allow(None)
         self._holds, self._recall, self._is_fresh = False, None, False
+        # That ends a request for a larger lease too.
+        self._has_asked, self._serial = False, self._serial + 1
         self._report()
-        self._line.send(wire.Release())
+        self._line.send(wire.Release(self._ran_out))
         self._changed.notify_all()
 
     def _report(self) -> None:
         steps, self._steps, self._reported_at = self._steps, [], time.monotonic()
         if steps:
             stride = math.ceil(len(steps) / wire.MAX_STEPS)
-            self._line.send(wire.Steps(tuple(steps[::-stride][::-1]), self._budget_s))
+            self._line.send(wire.Steps(tuple(steps[::-stride][::-1]), self.budget_s))
 
     def _hello(self) -> wire.Hello:
         with self._changed:
@@ -218,7 +231,7 @@ class Holder:
 
     def _obey(self, message: wire.ToJob | None) -> None:
         match message:
-            case wire.Grant(extra_bytes):
+            case wire.Grant(self._serial, extra_bytes):
                 self._has_asked, self._holds, self._is_fresh = False, True, True
                 extra_bytes = _UNBOUNDED if extra_bytes is None else extra_bytes
                 self._allowed_bytes = self._rest_bytes + extra_bytes
@@ -227,5 +240,5 @@ class Holder:
                 self._recall, self._recalled_at = message, time.monotonic()
             case wire.Recall() if not (self._holds or self._has_asked):
                 self._line.send(wire.Release())
-            case wire.Denied(reason):
+            case wire.Denied(self._serial, reason):
                 self._has_asked, self._denial = False, reason

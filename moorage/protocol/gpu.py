@@ -48,14 +48,27 @@ class Leave(msgspec.Struct, tag="leave", frozen=True):
 class Want(msgspec.Struct, tag="want", frozen=True):
     """A step is to begin. Answered, in time, by Grant or Denied."""
 
+    # Its answer repeats this, so that one to a withdrawn request is known.
+    serial: int
     # What it adds to the process's memory at rest. None while that is being measured.
     extra_bytes: Bytes | None
     # The longest that a step has taken.
     step_s: Seconds = 0
+    # Of the steps that have ended.
+    count: Bytes = 0
+    # Whether other steps go on under its lease, which is then to grow.
+    keeps: bool = False
+
+
+class Withdraw(msgspec.Struct, tag="withdraw", frozen=True):
+    """No step waits for the last Want any more."""
 
 
 class Release(msgspec.Struct, tag="release", frozen=True):
     """The process is at rest, and has given its cached memory back to the driver."""
+
+    # Whether a step has run out of memory.
+    ran_out: bool = False
 
 
 class Steps(msgspec.Struct, tag="steps", frozen=True):
@@ -70,6 +83,7 @@ class Steps(msgspec.Struct, tag="steps", frozen=True):
 class Grant(msgspec.Struct, tag="grant", frozen=True):
     """It stands, over any number of steps, until it is recalled and released."""
 
+    serial: int
     # None for no bound.
     extra_bytes: int | None
 
@@ -85,10 +99,11 @@ class Pending(msgspec.Struct, tag="pending", frozen=True):
 
 
 class Denied(msgspec.Struct, tag="denied", frozen=True):
+    serial: int
     reason: str
 
 
-FromJob = Hello | Leave | Want | Release | Steps
+FromJob = Hello | Leave | Want | Withdraw | Release | Steps
 ToJob = Welcome | Refused | Grant | Recall | Pending | Denied
 FROM_JOB: msgspec.json.Decoder[FromJob] = msgspec.json.Decoder(FromJob)
 TO_JOB: msgspec.json.Decoder[ToJob] = msgspec.json.Decoder(ToJob)

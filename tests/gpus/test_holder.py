@@ -7,10 +7,11 @@ import textwrap
 import pytest
 
 from tests.daemons.admin import audit
-from tests.gpus.stand_in import stepper
+from tests.gpus.stand_in import stepper, wait_tenant
 
 pytestmark = pytest.mark.one_release
 
+GRES = "Gres=gpu:a100:1,shard:a100:8 CPUs=8"
 START = """\
 import asyncio, os, time, moorage
 from concurrent.futures import ThreadPoolExecutor
@@ -89,16 +90,54 @@ def test_programs_of_every_shape_get_on_beside_a_borrower(cluster):
     ):
         job = program(cluster, text, "--gpu-role=infer").wait("COMPLETED")
         assert "over its limit" not in job.log
-    ranks = """
-        rank = os.environ["SLURM_PROCID"]
-        for step in range(5):
-            with lease():
-                work(1500); open(f"{step}.{rank}", "w").close()
-                until(f"{step}.0"); until(f"{step}.1")
-    """
-    program(cluster, ranks, "-n2", launcher="srun").wait("COMPLETED")
     assert not audit(cluster, "node.n1", action="revoke-lease")
     neighbour.wait_more_steps()
+
+
+def test_interrupted_wait_is_withdrawn_and_a_second_thread_may_need_more(cluster):
+    cluster.sbatch("occupy owner 100", "--gpu-mem=2G").wait_log("occupying")
+    text = """
+        import signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler); signal.alarm(1)
+        try:
+            with lease(peak="7G"):
+                raise SystemExit("it does not fit")
+        except KeyboardInterrupt:
+            pass
+        def large():
+            with lease(peak="4G"):
+                work()
+        with lease(peak="500M"), ThreadPoolExecutor() as pool:
+            pool.submit(large).result()
+    """
+    stepper(cluster, size="1G").wait_more_steps()
+    program(cluster, text).wait("COMPLETED")
+
+
+def test_ranks_that_wait_for_each_other_lease_pause_and_wait_together(gpu_cluster):
+    pairing = {"mode": "enforce", "turn": "1s", "max_wait": "2s"}
+    cluster = gpu_cluster(pairing=pairing, slurm_conf={"NodeName=n1": GRES})
+    text = """
+        rank, step = os.environ["SLURM_PROCID"], 0
+        while True:
+            step += 1
+            with lease():
+                work(2500); open(f"{step}.{rank}", "w").close()
+                until(f"{step}.0"); until(f"{step}.1")
+            print("rank", rank, "step", step); time.sleep(0.1 * int(rank))
+    """
+    jobs = [program(cluster, text, "-n2", launcher="srun") for _ in range(2)]
+    wait_tenant(cluster, jobs[0], lambda _, gpu: gpu.summed_speed, "to have been timed")
+    for job in jobs:
+        job.wait_more_steps()
+    owner = cluster.sbatch("occupy owner 100", "--gpu-mem=3G")
+    owner.wait_why("it would take memory that a tenant leases")
+    for job in jobs:
+        job.wait_log("waits until a neighbour ends")
+    owner.wait_log("occupying").finish()
+    for job in jobs:
+        job.wait_more_steps()
+        assert "over its limit" not in job.log and "lost its lease" not in job.log
 
 
 def test_lease_outlasts_a_restart_a_graph_capture_and_a_hung_daemon(cluster):

@@ -81,6 +81,18 @@ def test_job_of_another_user_that_is_over_on_its_second_node_fails_whole(gpu_clu
     assert "it uses 2.4 GiB of GPU 0 of n2" in job.log and "next line" not in job.log
 
 
+@pytest.mark.one_release
+def test_urgent_share_leaves_a_protected_whole_gpu_alone(gpu_cluster):
+    site = {"gpus": {"shares_only": False}, "victims": {"may_cancel": False}}
+    cluster = gpu_cluster([MODEL, MODEL], **site)
+    cluster.sleeper("--gres=gpu:1", "--no-requeue")
+    share = occupant(cluster, "job", 100, size="5G")
+    wait_tenant(cluster, share, lambda *_: True, "to be reported")
+    held = cluster.sbatch("true", "--hold", "--gpu-mem=6G")
+    quote = cluster.json("plan", "--job", held.id, "--within=1m")
+    assert [victim["id"] for victim in quote["victims"]] == [share.id]
+
+
 def test_urgent_share_evicts_one_tenant_where_free_shards_are_on_two_gpus(gpu_cluster):
     cluster = gpu_cluster([MODEL, MODEL])
     jobs = [occupant(cluster, f"job{number}", 100, size="5G") for number in range(2)]

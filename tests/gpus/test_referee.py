@@ -22,7 +22,7 @@ def steps_done(step_s, mode="enforce", nodes=1, slowdown=4):
         going = [t for t in tenants if t.job not in referee.rota.paused or begun[t.job]]
         for tenant in tenants:
             job, (leaser,) = tenant.job, tenant.leasers
-            leaser.want, leaser.ceiling_bytes = (None, 0) if tenant in going else (Want(0), None)
+            leaser.want, leaser.holds = (None, True) if tenant in going else (Want(0, 0), False)
             begun[job] += (tenant in going) / (slowdown if len(going) > 1 else 1)
             if begun[job] >= step_s[job]:
                 begun[job], done[job], leaser.heard_at = 0, done[job] + 1, now

@@ -3,78 +3,70 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moorage.policies.gpus.leases import PATIENCE_S, Process, decide, limit_bytes
+from moorage.policies.gpus.leases import PATIENCE_S, Claim, decide
 from moorage.policies.gpus.limits import advice_mib, judge
-
-SHARES = {1: 10, 2: 10, 3: 10}
 
 
 def waiting(job, extra, since=0, **more):
-    return Process(job, job, 5, waits=True, extra_bytes=extra, since=since, leases=True, **more)
+    return Claim(job, 10, 5, waits=True, extra_bytes=extra, since=since, leases=True, **more)
 
 
-def holding(job, ceiling, since=0, **more):
-    return Process(job, job, ceiling, rest_bytes=5, ceiling_bytes=ceiling, since=since, **more)
+def holding(job, ceiling, **more):
+    return Claim(job, 10, ceiling, rest_bytes=5, ceiling_bytes=ceiling, leases=True, **more)
+
+
+def decided(claims, now=1, paused=(), capacity=100):
+    """Three jobs have shares of 10, whether or not they are named."""
+    absent = {1, 2, 3} - {claim.job for claim in claims}
+    return decide(capacity, [*claims, *(Claim(job, 10) for job in absent)], paused, now)
 
 
 def test_inference_goes_first_until_training_has_waited_too_long():
     queue = [waiting(1, 60), waiting(2, 60, since=0.1, infers=True)]
-    assert decide(100, SHARES, queue, (), 1).grants == {2: 65}
-    assert decide(100, SHARES, queue, (), PATIENCE_S).grants == {1: 65}
+    assert decided(queue).grants == {2: 65}
+    assert decided(queue, PATIENCE_S).grants == {1: 65}
 
 
 def test_training_waits_for_inference_to_be_idle_and_inference_only_for_a_step():
     serving = [holding(2, 65, infers=True), waiting(1, 60)]
-    decision = decide(100, SHARES, serving, (), 1)
-    assert (decision.recalls, decision.again_at) == ({2: True}, PATIENCE_S)
-    assert decide(100, SHARES, serving, (), PATIENCE_S).recalls == {2: False}
-    training = [holding(1, 65), waiting(2, 60, infers=True)]
-    assert decide(100, SHARES, training, (), 0).recalls == {1: False}
+    assert (decided(serving).recalls, decided(serving).again_at) == ({2: True}, PATIENCE_S)
+    assert decided(serving, PATIENCE_S).recalls == {2: False}
+    assert decided([holding(1, 65), waiting(2, 60, infers=True)], 0).recalls == {1: False}
 
 
 def test_small_requests_do_not_overtake_a_large_one_but_a_share_never_waits():
-    decision = decide(100, SHARES, [holding(1, 50), waiting(2, 60), waiting(3, 10, 0.5)], (), 1)
+    decision = decided([holding(1, 50), waiting(2, 60), waiting(3, 10, 0.5)])
     assert (decision.grants, decision.recalls) == ({}, {1: False})
-    assert decide(100, SHARES, [holding(1, 80), waiting(2, 60), waiting(3, 5)], (), 1).grants == {
-        3: 10
-    }
+    assert decided([holding(1, 80), waiting(2, 60), waiting(3, 5)]).grants == {3: 10}
 
 
 def test_request_that_cannot_fit_blocks_nobody_and_a_paused_job_gets_nothing():
-    decision = decide(100, SHARES, [waiting(1, 76), waiting(2, 75, 0.5), waiting(3, 1)], {3}, 1)
+    decision = decided([waiting(1, 76), waiting(2, 75, 0.5), waiting(3, 1)], paused={3})
     assert (decision.stuck, decision.grants) == ({1: 75}, {2: 80})
+    assert decided([replace(waiting(1, 0), used_bytes=85)]).stuck == {1: 0}
 
 
-def test_lease_covers_no_other_process_and_no_rest_in_a_neighbours_share():
-    assert limit_bytes(10, [holding(1, 50), Process(9, 1, 3)]) == 53
-    assert limit_bytes(10, [holding(1, 50), Process(9, 1, 40)]) == 55
-    assert decide(100, SHARES, [replace(waiting(1, 0), used_bytes=85)], (), 1).stuck == {1: 0}
-
-
-def test_ranks_of_one_job_share_what_it_has_and_wait_for_no_step_of_their_own():
-    decision = decide(100, SHARES, [holding(1, 75), replace(waiting(1, None), pid=9)], (), 1)
-    assert (decision.trims, decision.grants, decision.recalls) == ({}, {9: 5}, {})
-    first = replace(holding(1, 75), used_bytes=5)
-    decision = decide(100, SHARES, [first, replace(waiting(1, None), pid=9)], (), 1)
-    assert (decision.trims, decision.grants, decision.recalls) == ({1: 40}, {9: 40}, {})
-    beside = [holding(1, 30), holding(2, 40), replace(waiting(1, None), pid=9)]
-    decision = decide(100, SHARES, beside, (), 1)
-    assert (decision.grants, decision.recalls) == ({}, {2: False})
+def test_lease_grows_ahead_of_the_queue_even_in_a_pause():
+    growing = holding(1, 30, waits=True, extra_bytes=50, since=0.5)
+    decision = decided([waiting(2, 40), growing], paused={1})
+    assert (decision.grants, decision.recalls) == ({1: 55}, {1: False})
 
 
 def test_long_step_gives_up_its_slack_and_loses_its_lease_only_if_that_is_not_enough():
-    slow = replace(holding(1, 80, extra_bytes=25, is_overdue=True, blocking_s=99), used_bytes=30)
-    for extra, trimmed_to in [(None, 55), (40, 45), (55, 30)]:
-        decision = decide(100, SHARES, [slow, waiting(2, extra)], (), 99)
+    slow = replace(holding(1, 80, extra_bytes=15, is_overdue=True, blocking_s=99), used_bytes=20)
+    for extra, trimmed_to in [(40, 45), (65, 20)]:
+        decision = decided([slow, waiting(2, extra)], 99)
         assert (decision.trims, decision.revoked) == ({1: trimmed_to}, set())
-    assert decide(100, SHARES, [slow, waiting(2, 56)], (), 99).revoked == {1}
-    assert decide(100, SHARES, [slow], {1}, 99).revoked == set()
-    assert decide(100, SHARES | {4: 50}, [slow], (), 99).trims == {1: 30}
-    assert decide(100, SHARES | {4: 51}, [slow], (), 99).revoked == {1}
+    assert decided([slow, waiting(2, 66)], 99).revoked == {1}
+    assert decided([replace(slow, ceiling_bytes=60), waiting(2, None)], 99).grants == {2: 50}
+    assert decided([replace(slow, used_bytes=70), waiting(2, None)], 99).revoked == {1}
+    assert decided([slow], 99, paused={1}).revoked == set()
+    assert decided([slow, Claim(4, 60)], 99).trims == {1: 20}
+    assert decided([slow, Claim(4, 61)], 99).revoked == {1}
 
 
 def test_without_a_reading_every_step_goes_and_no_lease_is_kept():
-    decision = decide(None, SHARES, [holding(1, 50), waiting(2, None), waiting(3, 1)], {3}, 1)
+    decision = decided([holding(1, 50), waiting(2, None), waiting(3, 1)], paused={3}, capacity=None)
     assert (list(decision.grants), decision.recalls) == ([2], {1: False, 2: False})
 
 
@@ -87,31 +79,31 @@ JOBS = st.lists(
 
 @given(JOBS, st.randoms(use_true_random=False))
 def test_limits_never_add_up_to_more_than_the_gpu_and_every_job_keeps_stepping(jobs, random):
-    processes = {
-        job: Process(job, job, rest, infers, waits=True, extra_bytes=extra, leases=True)
+    claims = {
+        job: Claim(job, 10, rest, infers, waits=True, extra_bytes=extra, leases=True)
         for job, (rest, extra, infers) in enumerate(jobs, 1)
     }
-    stepped_at, recalled = dict.fromkeys(processes, 0), set()
+    stepped_at, recalled = dict.fromkeys(claims, 0), set()
     for tick in range(150):
         now = tick / 10
-        decision = decide(100, SHARES, list(processes.values()), (), now)
+        late = (replace(c, is_overdue=c.job in recalled) for c in claims.values())
+        decision = decide(100, list(late), (), now)
         assert not decision.stuck
-        for pid, ceiling in decision.grants.items():
-            was = processes[pid]
-            processes[pid] = replace(
-                was, waits=False, rest_bytes=was.used_bytes, ceiling_bytes=ceiling, since=now
-            )
+        for job, ceiling in decision.trims.items():
+            claims[job] = replace(claims[job], ceiling_bytes=ceiling)
+        for job, ceiling in decision.grants.items():
+            was = replace(claims[job], waits=False, since=now)
+            claims[job] = replace(was, rest_bytes=was.used_bytes, ceiling_bytes=ceiling)
         # Inference here is never idle.
-        recalled |= {pid for pid, when_idle in decision.recalls.items() if not when_idle}
-        own = ([p for p in processes.values() if p.job == job] for job in SHARES)
-        assert sum(map(limit_bytes, SHARES.values(), own)) <= 100
-        for pid, process in processes.items():
-            if not process.waits:
-                stepped_at[pid] = now
-            if pid in recalled and (now > process.since + 0.3 or random.random() < 0.5):
-                recalled.remove(pid)
-                processes[pid] = replace(process, waits=True, ceiling_bytes=None, since=now)
-            assert now - stepped_at[pid] < 2 * PATIENCE_S
+        recalled |= {job for job, when_idle in decision.recalls.items() if not when_idle}
+        assert sum(claim.held_bytes for claim in claims.values()) <= 100
+        for job, claim in claims.items():
+            if not claim.waits:
+                stepped_at[job] = now
+            if job in recalled and (now > claim.since + 0.3 or random.random() < 0.5):
+                recalled.remove(job)
+                claims[job] = replace(claim, waits=True, ceiling_bytes=None, since=now)
+            assert now - stepped_at[job] < 2 * PATIENCE_S
 
 
 def test_dipping_under_the_limit_is_no_escape_and_a_short_excess_is_forgotten():

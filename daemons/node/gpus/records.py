@@ -57,6 +57,7 @@ class Use(msgspec.Struct):
     rest_bytes: int = 0
     waited_s: float = 0
     paused_s: float = 0
+    ran_out: bool = False
     greeted: bool = False
     ended: bool = False
     # The means that are in its environment, and whether the driver has a limit for it.

@@ -36,7 +36,7 @@ class Referee:
         budgets = {t.job: each.budget_s for t in tenants for each in t.leasers if each.budget_s}
         self.terms = Terms(site.turn, site.slowdown, budgets)
         pausing = (each for t in tenants if t.job in rota.paused for each in t.leasers)
-        if self._settled_at is None and all(each.ceiling_bytes is None for each in pausing):
+        if self._settled_at is None and not any(each.holds for each in pausing):
             self._settled_at = now
         running = [t for t in tenants if t.job in rota.running and _counts(rota.members[t.job])]
         paces = self._measure(running, _LEAST_STEPS)
@@ -123,7 +123,7 @@ def _part(tenant: Tenant, turn_s: float, now: float) -> Part | None:
     """None for a job that leaves the GPU idle."""
     if not tenant.leasers:
         return "unmeasured" if tenant.used else None
-    if not any(_is_active(leaser, turn_s, now) for leaser in tenant.leasers):
+    if tenant.is_stuck or not any(_is_active(leaser, turn_s, now) for leaser in tenant.leasers):
         return None
     if tenant.share.infers:
         return "infer"
@@ -133,7 +133,7 @@ def _part(tenant: Tenant, turn_s: float, now: float) -> Part | None:
 
 def _is_active(leaser: Leaser, turn_s: float, now: float) -> bool:
     if leaser.want:
-        return not leaser.is_stuck
+        return True
     idle_s = max(turn_s, _IDLE_STEPS * min(leaser.step_s, _LONGEST_TURNS * turn_s))
     return not leaser.lapsed and now < max(leaser.heard_at, leaser.since) + idle_s
 

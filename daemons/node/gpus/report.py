@@ -53,7 +53,7 @@ def _state(tenant: Tenant, referee: Referee) -> TenantState:
         return "leaving"
     if tenant.is_ending:
         return "ending"
-    if any(leaser.is_stuck for leaser in tenant.leasers):
+    if tenant.is_stuck:
         return "stuck"
     if tenant.offence and tenant.used_bytes > tenant.limit_bytes:
         return "over"

@@ -115,15 +115,14 @@ class Service:
             leaser.step_s, leaser.recall = hello.step_s, wire.Recall()
             leaser.send(leaser.recall)
             if earlier:
-                leaser.rest_bytes, leaser.ceiling_bytes = earlier.rest_bytes, earlier.ceiling_bytes
-                leaser.blocking_since = earlier.blocking_since
+                leaser.holds, leaser.extra_bytes = earlier.holds, earlier.extra_bytes
             elif leaser.since < self._calm_until + _RECLAIM_S:
-                leaser.held_bytes = hello.held_bytes
+                leaser.holds, leaser.held_bytes = True, max(1, hello.held_bytes)
         tenant.leasers = [*(each for each in tenant.leasers if each is not earlier), leaser]
 
     def hear(self, tenant: Tenant, leaser: Leaser, message: wire.FromJob) -> None:
         if isinstance(message, wire.Steps):
-            lender.hear(leaser, message, time.monotonic())
+            lender.hear(tenant, leaser, message, time.monotonic())
         else:
             self._inbox.append((tenant, leaser, message))
             self._woken.set()
@@ -218,8 +217,8 @@ class Service:
         if time.monotonic() > self._listed_at + _POLL_S:
             self._list()
         inbox, self._inbox = self._inbox, []
-        for _, leaser, message in inbox:
-            lender.hear(leaser, message, time.monotonic())
+        for tenant, leaser, message in inbox:
+            lender.hear(tenant, leaser, message, time.monotonic())
         if self._tenants:
             # Each GPU takes the driver milliseconds, for which a step is waiting.
             is_soon = inbox and time.monotonic() < self._all_read_at + _POLL_S
@@ -259,6 +258,7 @@ class Service:
 
         for tenant in tenants:
             lender.note_reading(tenant, now)
+            tenant.is_stuck &= bool(tenant.leasers)
             await bound(tenant)
             if reading:
                 self.enforcer.watch(tenant, encroaches, elapsed_s, now)

@@ -9,7 +9,6 @@ import msgspec
 from moorage.daemons.node.folder import Attempt
 from moorage.daemons.node.gpus.records import Step, Use
 from moorage.policies.cluster import Share
-from moorage.policies.gpus.leases import Process, limit_bytes
 from moorage.policies.gpus.limits import Offence
 from moorage.protocol.cluster import Enforcement
 from moorage.protocol.gpu import Recall, Want
@@ -28,24 +27,37 @@ class Leaser:
     want: Want | None = None
     # When it began to wait, or to hold.
     since: float = 0
-    rest_bytes: int = 0
-    ceiling_bytes: int | None = None
+    holds: bool = False
     # What it says that it held under the last daemon, until the next reading.
-    held_bytes: int | None = None
+    held_bytes: int = 0
     recall: Recall | None = None
-    blocking_since: float | None = None
     answered_at: float = 0
     # It hung, lost its lease, and has not been heard from since.
     lapsed: bool = False
     # It has released, and its use at rest has not been read yet.
     has_released: bool = False
-    is_stuck: bool = False
     left_at: float | None = None
     step_s: float = 0
-    extra_bytes: int | None = None
+    # As it last asked for.
+    extra_bytes: int | None = 0
     budget_s: float | None = None
     heard_at: float = 0
     steps: deque[tuple[int, float, float]] = field(default_factory=lambda: deque(maxlen=_MAX_STEPS))
+
+
+@dataclass
+class Lease:
+    """A job's, for as long as any of its processes holds it."""
+
+    rest_bytes: int
+    ceiling_bytes: int
+    since: float
+    # Whether it is for steps of unknown size.
+    measures: bool = False
+    recalled_at: float | None = None
+    blocking_since: float | None = None
+    # By pid, the count of steps at which each was let in after the recall.
+    late: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -60,6 +72,8 @@ class Tenant:
     # By pid, on all GPUs together.
     used: dict[int, int] = field(default_factory=dict)
     leasers: list[Leaser] = field(default_factory=list)
+    lease: Lease | None = None
+    is_stuck: bool = False
     offence: Offence | None = None
     warned_at: float | None = None
     # The mode under which those two arose.
@@ -87,30 +101,19 @@ class Tenant:
 
     @property
     def limit_bytes(self) -> int:
-        return limit_bytes(self.share.size_bytes, self.processes())
+        return max(self.share.size_bytes, self.lease.ceiling_bytes if self.lease else 0)
+
+    @property
+    def extra_bytes(self) -> int | None:
+        """What its processes' steps add together. None while one's is being measured."""
+        extras = [leaser.extra_bytes for leaser in self.leasers]
+        return None if None in extras else sum(filter(None, extras))
 
     @property
     def needs_bytes(self) -> int:
         """Beyond its share, for a step."""
-        extra = max((leaser.extra_bytes or 0 for leaser in self.leasers), default=0)
+        extra = self.extra_bytes
         return max(0, self.use.rest_bytes + extra - self.share.size_bytes) if extra else 0
-
-    def processes(self) -> list[Process]:
-        found = {pid: Process(pid, self.job, size) for pid, size in self.used.items()}
-        for leaser in self.leasers:
-            found[leaser.pid] = Process(
-                leaser.pid,
-                self.job,
-                self.used.get(leaser.pid, 0),
-                self.share.infers,
-                leaser.rest_bytes,
-                leaser.ceiling_bytes,
-                waits=leaser.want is not None,
-                extra_bytes=leaser.extra_bytes,
-                since=leaser.since,
-                leases=True,
-            )
-        return list(found.values())
 
     def say(self, text: str, once: str | None = None) -> None:
         """In the job's log. With `once`, only if nothing has been said under that name."""

@@ -54,7 +54,10 @@ def summary(tenant: Tenant, reading: Reading | None) -> str:
         used += f"; it waited {format_time(use.waited_s)} for leases"
         used += f" and {format_time(use.paused_s)} for its turns" * (use.paused_s > 0)
     advice = f"next time ask for {flag(tenant, needed)}"
-    if steps[0].nodes > 1:
+    if use.ran_out:
+        most_bytes = max(share_bytes, use.peak_bytes)
+        advice = f"it ran out of memory, so ask for more than {format_size(most_bytes)}"
+    elif steps[0].nodes > 1:
         advice += ", or more if another of its nodes used more"
     elif use.ended:
         advice += ", or more if it was still growing"

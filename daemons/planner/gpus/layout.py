@@ -47,13 +47,22 @@ def narrowed(
             index: [by_raw_id[t.raw_id] for t in each if t.raw_id in by_raw_id]
             for index, each in on_gpu.items()
         }
+        layout = layout_of(node, config) if _has_shards(node) else ()
+        # Which GPUs are held whole is not known, only how many.
+        idle = [index for index in range(len(layout)) if index not in tenants]
+        whole = idle[max(0, node.free.gres.get(GPU, 0) - len(tenants)) :]
         options = [
             (loss, index, model.shards)
-            for index, model in enumerate(layout_of(node, config) if _has_shards(node) else ())
-            if model and types <= {model.type.lower()}
+            for index, model in enumerate(layout)
+            if model and types <= {model.type.lower()} and index not in whole
             if (loss := _loss(need - model.shards, tenants.get(index, []), losses)) is not None
         ]
+        if whole and not options:
+            continue
         _, chosen, shards = min(options, default=(0, -1, 0))
+        for its in (its for its in holdings.values() if name in its):
+            gres = {kind: n for kind, n in its[name].gres.items() if not kind.startswith(GPU)}
+            its[name] = replace(its[name], gres=gres)
         for index, each in tenants.items():
             for job in each:
                 held = holdings.setdefault(job.id, {}).get(name) or _sole_holding(node, jobs)
