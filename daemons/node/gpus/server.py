@@ -85,7 +85,7 @@ class Server:
             if not isinstance(await _receive(sock), wire.Leave):
                 raise ProtocolError("not the end of a step")
             is_last = step.is_batch or (step.is_first_node and len(tenant.steps) == 1)
-            if is_last and (service.readings or tenant.use.peak_bytes):
+            if is_last and not tenant.is_leaving and (service.readings or tenant.use.peak_bytes):
                 tenant.say(wording.summary(tenant, service.readings.get(tenant.gpu)))
             tenant.is_leaving |= step.is_batch
             with contextlib.suppress(TimeoutError):
