@@ -5,6 +5,7 @@ import re
 from moorage.slurm.request import parse_request
 from tests.daemons.admin import switch
 from tests.slurm_plugins.test_job_submit import refusal
+from tests.support import wait_for
 
 A100 = {"type": "a100", "memory": "40G", "shards": 8}
 T4 = {"type": "t4", "memory": "16G", "shards": 8}
@@ -20,6 +21,16 @@ def asked(cluster, *flags):
     job = cluster.sbatch("true", "--hold", *flags)
     share = parse_request(job.field("admin_comment")).share
     return re.sub("gres[:/]", "", job.field("tres-per-node")), share.size_bytes / (1 << 30)
+
+
+def may_change(job, change):
+    """With or without Moorage, 24.11 fails some changes of partition with EAGAIN."""
+
+    def settled():
+        done = job.cluster.run("scontrol", "update", f"JobId={job.id}", change)
+        return "temporarily unavailable" not in done.stderr and done
+
+    return wait_for(settled, "Slurm's answer").returncode == 0
 
 
 def test_share_becomes_the_shards_of_a_model_that_holds_it_or_is_refused(gpu_cluster):
@@ -63,11 +74,7 @@ def test_share_becomes_the_shards_of_a_model_that_holds_it_or_is_refused(gpu_clu
         (whole, "Partition=main", False),
         (whole, "Comment=mine", True),
     ]:
-        # By its effect: 24.11 now and then calls a change of partition that it has made a failure.
-        field = change.partition("=")[0].replace("TresPerNode", "tres-per-node")
-        before = job.field(field)
-        cluster.run("scontrol", "update", f"JobId={job.id}", change)
-        assert (job.field(field) != before) == is_allowed, change
+        assert may_change(job, change) == is_allowed, change
 
     said = "echo on $SLURMD_NODENAME $SLURM_SHARDS_ON_NODE $MOORAGE_GPU_MEM"
     script = f"srun bash -c '{said}'; srun --gpu-mem=9G true; sbatch -H -o /dev/null --wrap=true"
