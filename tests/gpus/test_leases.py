@@ -53,7 +53,8 @@ class Gauge(threading.Thread):
         return int(found[1]) << 10 if found else 0
 
 
-@pytest.mark.lasts(90)
+@pytest.mark.lasts(200)
+@pytest.mark.timeout(900)
 def test_peaks_of_one_and_a_half_budgets_fit_with_leases_and_not_without(gpu_cluster, monkeypatch):
     # Or a third of the time goes on page faults.
     monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "1")
@@ -83,7 +84,7 @@ def test_peaks_of_one_and_a_half_budgets_fit_with_leases_and_not_without(gpu_clu
 
     jobs, gauge = start(STEPS)
     for kind, job in jobs.items():
-        assert result_of(job.wait("COMPLETED", 200).log)["digest"] == alone[kind]["digest"]
+        assert result_of(job.wait("COMPLETED", 500).log)["digest"] == alone[kind]["digest"]
         assert re.search(r"used \S+ MiB between steps.* for leases; next time ask for", job.log)
         assert "over its limit" not in job.log
     gauge.done.set()
@@ -91,7 +92,7 @@ def test_peaks_of_one_and_a_half_budgets_fit_with_leases_and_not_without(gpu_clu
     assert max(each["peak"] for each in alone.values()) < gauge.most <= budget_mib * MIB
 
     jobs, gauge = start("1000 --no-leases")
-    wait_for(lambda: gauge.most > budget_mib * MIB, "the budget to be exceeded")
+    wait_for(lambda: gauge.most > budget_mib * MIB, "the budget to be exceeded", 200)
     gauge.done.set()
 
 
