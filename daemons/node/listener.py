@@ -7,20 +7,23 @@ import struct
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from moorage.daemons.refusals import RefusalLog
 from moorage.errors import MoorageError
-from moorage.protocol import packets
-from moorage.protocol.job import Refused
-from moorage.protocol.packets import Peer
+from moorage.protocol import gpu, job, packets
+from moorage.protocol.packets import Message, Peer, ProtocolError
 
 # Two for each hardware thread of a large node.
 _MAX_CONNECTIONS_PER_USER = 1024
 _SO_PEERGROUPS = 59
 # The most that Python's getsockopt reads: 256 groups.
 _GROUPS_BYTES = 1024
+_HELLO_S = 5
+
+Hello = TypeVar("Hello", job.Hello, gpu.Hello)
 
 
 class Listener:
@@ -61,7 +64,7 @@ class Listener:
             pass
         except (MoorageError, OSError) as error:
             self._refusals.add(f"uid {peer.uid}", error)
-            send_or_drop(sock, Refused(str(error)[:500] or "no greeting in time"))
+            send_or_drop(sock, job.Refused(str(error)[:500] or "no greeting in time"))
         finally:
             self._connections[peer.uid] -= 1
             sock.close()
@@ -74,6 +77,25 @@ async def readable(sock: socket.socket) -> None:
         await ready.wait()
     finally:
         loop.remove_reader(sock)
+
+
+async def receive(sock: socket.socket, decoder: msgspec.json.Decoder[Message]) -> Message:
+    await readable(sock)
+    try:
+        return packets.receive(sock, decoder)[0]
+    except ConnectionResetError:
+        # A client that closed with a message unread is reported once, ahead of its last ones.
+        return packets.receive(sock, decoder)[0]
+
+
+async def receive_hello(
+    sock: socket.socket, decoder: msgspec.json.Decoder[Message], kind: type[Hello]
+) -> Hello:
+    async with asyncio.timeout(_HELLO_S):
+        hello = await receive(sock, decoder)
+    if not isinstance(hello, kind) or hello.version < 1:
+        raise ProtocolError("a connection must open with a hello")
+    return hello
 
 
 def send_or_drop(sock: socket.socket, message: msgspec.Struct) -> None:

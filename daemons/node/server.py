@@ -1,6 +1,5 @@
 """What the node daemon says to jobs' processes, on its socket."""
 
-import asyncio
 import logging
 import socket
 import time
@@ -12,7 +11,7 @@ from moorage.daemons.node.client import Client
 from moorage.daemons.node.flushers import Flushers
 from moorage.daemons.node.job import LocalJob
 from moorage.daemons.node.jobs import Jobs
-from moorage.daemons.node.listener import Listener, readable, send_or_drop
+from moorage.daemons.node.listener import Listener, receive, receive_hello, send_or_drop
 from moorage.daemons.node.uplink import Uplink
 from moorage.errors import MoorageError
 from moorage.protocol import job as wire
@@ -20,8 +19,6 @@ from moorage.protocol import packets
 from moorage.protocol.packets import Peer, ProtocolError
 
 log = logging.getLogger(__name__)
-
-_HELLO_S = 5
 
 
 class Server:
@@ -32,10 +29,7 @@ class Server:
         await Listener(self._converse).serve(path)
 
     async def _converse(self, sock: socket.socket, peer: Peer) -> None:
-        async with asyncio.timeout(_HELLO_S):
-            hello = await _receive(sock)
-        if not isinstance(hello, wire.Hello) or hello.version < 1:
-            raise ProtocolError("a connection must open with a hello")
+        hello = await receive_hello(sock, wire.FROM_JOB, wire.Hello)
         found = self._jobs.identify(peer)
         if found is None:
             raise MoorageError("the caller is not in a job of its own that has a --ckpt flag")
@@ -60,7 +54,7 @@ class Server:
         try:
             while True:
                 self._uplink.changed()
-                match await _receive(sock):
+                match await receive(sock, wire.FROM_JOB):
                     case wire.Progress() as progress:
                         # A time in the future would pass for a checkpoint that never ages.
                         durable_at = progress.durable_at and min(progress.durable_at, time.time())
@@ -74,12 +68,3 @@ class Server:
         finally:
             job.leave(client)
             self._uplink.changed()
-
-
-async def _receive(sock: socket.socket) -> msgspec.Struct:
-    await readable(sock)
-    try:
-        return packets.receive(sock, wire.FROM_JOB)[0]
-    except ConnectionResetError:
-        # A client that closed with a notice unread is reported once, ahead of its last messages.
-        return packets.receive(sock, wire.FROM_JOB)[0]

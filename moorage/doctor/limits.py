@@ -1,9 +1,7 @@
 """Checks that a node's GPUs can be shared, and says what can hold a job to its share."""
 
-import socket
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import msgspec
 
@@ -15,6 +13,7 @@ from moorage.doctor.nvml_probe import Gpu, Report
 from moorage.doctor.shares import shards_by_type
 from moorage.install import layout
 from moorage.install.units import gpu_right_missing_from
+from moorage.protocol import mps
 from moorage.units import format_size
 
 LIMITS = Topic("limits")
@@ -89,7 +88,7 @@ def _means(host: Host, site: Config, report: Report) -> Iterator[Finding]:
         yield LIMITS.note(f"the driver cannot limit a job: {lack[0]}", lack[1])
     if not terms.mps_dir:
         absent.add("mps")
-    elif "mps" in terms.means and _mps_answers(terms.mps_dir):
+    elif "mps" in terms.means and mps.is_running(terms.mps_dir):
         yield LIMITS.note(
             f"MPS answers in {terms.mps_dir}; an ordinary server serves one user at a time, and "
             "other users' jobs wait",
@@ -118,11 +117,3 @@ def _driver_lacks(host: Host, report: Report) -> tuple[str, str] | None:
         fix = "boot with cgroup v2, and set ProctrackType=proctrack/cgroup"
         return "Slurm does not keep jobs in cgroup v2", fix
     return None
-
-
-def _mps_answers(folder: str) -> bool:
-    for kind in (socket.SOCK_SEQPACKET, socket.SOCK_STREAM):
-        with socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK) as probe:
-            if probe.connect_ex(str(Path(folder, "control"))) == 0:
-                return True
-    return False

@@ -8,12 +8,13 @@ from pathlib import Path
 import psutil
 
 from moorage.daemons import audit
-from moorage.daemons.node.gpus import mps, owners, wording
+from moorage.daemons.node.gpus import owners, wording
 from moorage.daemons.node.gpus.nvml import Nvml, NvmlError, Reading
 from moorage.daemons.node.gpus.tenant import Tenant
 from moorage.daemons.site import Site
 from moorage.policies.gpus.limits import judge
 from moorage.protocol import gpu as wire
+from moorage.protocol import mps
 from moorage.protocol.cluster import Enforcement
 from moorage.units import format_time
 

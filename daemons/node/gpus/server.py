@@ -9,13 +9,12 @@ from moorage.daemons.node.gpus import wording
 from moorage.daemons.node.gpus.records import Step
 from moorage.daemons.node.gpus.service import Service
 from moorage.daemons.node.gpus.tenant import Leaser, Tenant
-from moorage.daemons.node.listener import Listener, readable, send_or_drop
+from moorage.daemons.node.listener import Listener, receive, receive_hello, send_or_drop
 from moorage.protocol import gpu as wire
 from moorage.protocol import packets
 from moorage.protocol.job import Welcome
 from moorage.protocol.packets import Peer, ProtocolError
 
-_HELLO_S = 5
 # Both are within what the plugin waits.
 _START_S = 12
 _HOLD_EXIT_S = 3
@@ -32,10 +31,7 @@ class Server:
         await Listener(self._converse).serve(path)
 
     async def _converse(self, sock: socket.socket, peer: Peer) -> None:
-        async with asyncio.timeout(_HELLO_S):
-            hello = await _receive(sock)
-        if not isinstance(hello, wire.Hello) or hello.version < 1:
-            raise ProtocolError("a connection must open with a hello")
+        hello = await receive_hello(sock, wire.FROM_JOB, wire.Hello)
         by_stepd = hello.role in ("start", "log")
         if by_stepd and (found := self._service.step_of(peer.pid)):
             await (self._start if hello.role == "start" else self._log)(sock, *found)
@@ -82,7 +78,7 @@ class Server:
         tenant.logs[step.id] = lambda line: _write(sock, line)
         try:
             tenant.flush()
-            if not isinstance(await _receive(sock), wire.Leave):
+            if not isinstance(await receive(sock, wire.FROM_JOB), wire.Leave):
                 raise ProtocolError("not the end of a step")
             is_last = step.is_batch or (step.is_first_node and len(tenant.steps) == 1)
             if is_last and not tenant.is_leaving and (service.readings or tenant.use.peak_bytes):
@@ -105,7 +101,7 @@ class Server:
         self._service.join(tenant, leaser, hello)
         try:
             while True:
-                message = await _receive(sock)
+                message = await receive(sock, wire.FROM_JOB)
                 if isinstance(message, wire.Hello | wire.Leave):
                     raise ProtocolError("not a message about a lease")
                 self._service.hear(tenant, leaser, message)
@@ -117,8 +113,3 @@ class Server:
 def _write(sock: socket.socket, text: str) -> None:
     with contextlib.suppress(OSError):
         sock.send(text.encode(), socket.MSG_NOSIGNAL)
-
-
-async def _receive(sock: socket.socket) -> wire.FromJob:
-    await readable(sock)
-    return packets.receive(sock, wire.FROM_JOB)[0]
