@@ -41,7 +41,7 @@ def check(host: Host) -> Iterator[Finding]:
         if gpu.fault:
             yield LIMITS.error(f"NVML cannot read GPU {gpu.index}: {gpu.fault}", "see `dmesg`")
     yield from _memory(site, shards, [gpu for gpu in report.gpus if not gpu.fault])
-    yield from _compute_mode(host, site, report)
+    yield from _compute_mode(site, report)
     yield from _means(host, site, report)
 
 
@@ -67,18 +67,14 @@ def _memory(site: Config, shards: Mapping[str, int], gpus: Sequence[Gpu]) -> Ite
             yield LIMITS.ok(f"{text}, and {usable}, which leaves {spare} for leases")
 
 
-def _compute_mode(host: Host, site: Config, report: Report) -> Iterator[Finding]:
-    if not (indices := ",".join(str(gpu.index) for gpu in report.gpus if gpu.is_exclusive)):
-        return
-    text = f"the compute mode of GPU {indices} lets no second process in"
-    fix, terms = f"run `nvidia-smi -i {indices} -c DEFAULT`, at each boot", site.gpus
-    # A job that the driver limits is not sent to MPS.
-    is_by_driver = "driver" in terms.means and not _driver_lacks(host, report)
-    if not terms.mps_dir:
-        yield LIMITS.error(text, fix)
-    elif terms.mode != "enforce" or "mps" not in terms.means or is_by_driver:
-        fix += ', or set gpus.mode = "enforce" with "mps" and no "driver" in gpus.means'
-        yield LIMITS.warning(f"{text}, and jobs are not sent to MPS", fix)
+def _compute_mode(site: Config, report: Report) -> Iterator[Finding]:
+    """Under MPS the server is the GPU's one process."""
+    indices = ",".join(str(gpu.index) for gpu in report.gpus if gpu.is_exclusive)
+    if indices and not site.gpus.mps_dir:
+        yield LIMITS.error(
+            f"the compute mode of GPU {indices} lets no second process in",
+            f"run `nvidia-smi -i {indices} -c DEFAULT`, at each boot",
+        )
 
 
 def _means(host: Host, site: Config, report: Report) -> Iterator[Finding]:

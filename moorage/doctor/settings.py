@@ -61,7 +61,7 @@ def _sharing(site: Config) -> Iterator[Doubt]:
             yield Doubt(("gpus", "partitions"), text, "add it to a model's partitions")
     if gpus.mps_dir and "mps" not in gpus.means:
         fix = 'add "mps" to gpus.means, or take the key out'
-        yield Doubt(("gpus", "mps_dir"), "no job is sent to MPS", fix)
+        yield Doubt(("gpus", "mps_dir"), "jobs are sent to MPS, which then limits none", fix)
     if gpus.means == ("mps",) and not gpus.mps_dir:
         text = "MPS is the only one, and has no folder, so shares are only watched"
         yield Doubt(("gpus", "means"), text, "set gpus.mps_dir")

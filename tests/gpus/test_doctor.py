@@ -153,7 +153,7 @@ def test_mps_must_answer_and_then_may_have_an_exclusive_gpu(node, tmp_path, monk
         control.listen()
         assert_says(lines(host, "limits"), FITS, "note...multiuser-server", "ok...by: mps, watch")
         host.site = sharing(tmp_path, gpus=terms | {"mode": "observe"}).site
-        assert_says(alarms(host, "limits"), "warning...GPU 1...sent to MPS")
+        assert not alarms(host, "limits")
 
 
 def test_a_driver_that_hangs_is_a_finding(node, tmp_path):

@@ -1,0 +1,1 @@
+"""The decisions of a history: what to evict, touch, compress and lend."""
