@@ -24,8 +24,9 @@ _POLL_S = 0.02
 class Attempt:
     """Held by rank 0 from its first call until it closes."""
 
-    def __init__(self, folder: Folder, warn: Callable[[str], None]) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, warn: Callable[[str], None], advice: str) -> None:
+        """`advice` is for whoever finds another writer at work."""
+        self._folder, self._advice = folder, advice
         folder.make_directory(WORK)
         claim = f"{WORK}/claim-{secrets.token_hex(8)}"
         try:
@@ -99,7 +100,7 @@ class Attempt:
                 job = f", job {writer.job}" if writer.job else ""
                 raise CheckpointError(
                     f"process {writer.pid} on {printable(writer.host + job)} is writing to this "
-                    "folder; close its Checkpointer, use another folder, or read with moorage.load"
+                    f"folder; {self._advice}"
                 )
             if not running and (self._is_silent(beat) or waited_s > presence.SILENCE_S):
                 return

@@ -146,3 +146,15 @@ class Folder:
             os.unlink(path, dir_fd=self.fd)
         except OSError:
             shutil.rmtree(path, ignore_errors=True, dir_fd=self.fd)
+
+
+def make_durably(directory: str) -> None:
+    if os.path.lexists(directory):
+        return
+    parent = os.path.dirname(directory)
+    make_durably(parent)
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(directory)
+    # A parent may let us write to it but not read it.
+    with contextlib.suppress(PermissionError), contextlib.closing(Folder.at(parent)) as above:
+        above.sync()

@@ -60,7 +60,7 @@ def current_umask() -> int:
 def connect(folders: list[int], request: Open, child: Child | None) -> Connection:
     if not child and (path := os.environ.get(job.SOCKET_VARIABLE)):
         try:
-            return _open(_ask_daemon(path), folders, request, None)
+            return _open(ask_daemon(path), folders, request, None)
         except _FAULTS as error:
             say(
                 f"no flusher from the node daemon at {printable(path)} ({printable(str(error))}); "
@@ -68,15 +68,15 @@ def connect(folders: list[int], request: Open, child: Child | None) -> Connectio
             )
     try:
         try:
-            return _open_own(child or start_own(request), folders, request)
+            return _open_own(child or start_own(request.pool_bytes), folders, request)
         except (EOFError, ConnectionError):
             # An isolated Python does not find a Moorage on PYTHONPATH or in ~/.local.
-            return _open_own(start_own(request, isolated=False), folders, request)
+            return _open_own(start_own(request.pool_bytes, isolated=False), folders, request)
     except _FAULTS as error:
         raise CheckpointError(f"cannot start a flusher: {error}") from error
 
 
-def _ask_daemon(path: str) -> socket.socket:
+def ask_daemon(path: str) -> socket.socket:
     with packets.connect(path, _DAEMON_WAIT_S) as daemon:
         packets.send(daemon, job.Hello(job.VERSION, "flusher"))
         answer, fds = packets.receive(daemon, job.TO_JOB, max_fds=1)
@@ -86,8 +86,8 @@ def _ask_daemon(path: str) -> socket.socket:
     return socket.socket(fileno=fds[0])
 
 
-def start_own(request: Open, *, isolated: bool = True) -> Child:
-    pool_bytes = request.pool_bytes or default_pool_bytes()
+def start_own(pool_bytes: int | None, *, isolated: bool = True) -> Child:
+    pool_bytes = pool_bytes or default_pool_bytes()
     control, its_control = packets.pair()
     ours, theirs = packets.pair()
     with control, its_control, theirs, contextlib.ExitStack() as on_failure:

@@ -1,6 +1,5 @@
 """The flusher's bounded shared memory, lent to its clients in fair shares of slots."""
 
-import fcntl
 import mmap
 import os
 import resource
@@ -8,6 +7,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from moorage.checkpoint.pages import new_shared
 from moorage.protocol.flusher import MOST_IN_A_PACKET, Grant, NoRoom, Reclaim
 from moorage.protocol.packets import ProtocolError
 
@@ -54,10 +54,7 @@ class Pool:
             size_bytes = min(size_bytes, file_limit)
         self.slot_bytes = slot_bytes_for(size_bytes)
         self.size_bytes = max(1, size_bytes // self.slot_bytes) * self.slot_bytes
-        self.fd = os.memfd_create("moorage-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self.fd, self.size_bytes)
-        # Were a client to shrink it, everyone else would die of SIGBUS.
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self.fd = new_shared(self.size_bytes)
         self._map = mmap.mmap(self.fd, self.size_bytes)
         self.memory = memoryview(self._map)
         self._changed = threading.Condition()
@@ -67,6 +64,19 @@ class Pool:
         self._last_holder: dict[int, Loan] = {}
         self._checksums: dict[int, str] = {}
         self._loans: list[Loan] = []
+        self._aside_bytes = 0
+
+    def set_aside(self, size_bytes: int) -> bool:
+        """Count a history's cache against the bound, if that leaves saves half of it.
+
+        A negative size gives it back.
+        """
+        with self._changed:
+            if self._aside_bytes + size_bytes > self.size_bytes // 2:
+                return False
+            self._aside_bytes += size_bytes
+            self._divide()
+        return True
 
     def open_loan(self, bound_bytes: int | None) -> Loan:
         bound_bytes = min(bound_bytes or self.size_bytes, self.size_bytes)
@@ -91,7 +101,7 @@ class Pool:
 
     def _divide(self) -> None:
         """Max-min fair shares. A capture under way always gets a slot, if only by turns."""
-        left = self.size_bytes // self.slot_bytes
+        left = (self.size_bytes - self._aside_bytes) // self.slot_bytes
         for done, loan in enumerate(sorted(self._loans, key=lambda loan: loan.wanted)):
             loan.share = min(loan.wanted, left // (len(self._loans) - done))
             left -= loan.share

@@ -16,7 +16,7 @@ from moorage.checkpoint.capture.link import FlusherLink
 from moorage.checkpoint.capture.run import Capture
 from moorage.checkpoint.capture.save import Save
 from moorage.checkpoint.commit import FENCED
-from moorage.checkpoint.folder import WORK, CheckpointId, Folder, attempt_path
+from moorage.checkpoint.folder import WORK, CheckpointId, Folder, attempt_path, make_durably
 from moorage.checkpoint.levels.ladder import Ladder
 from moorage.checkpoint.levels.local import identity_of
 from moorage.checkpoint.log import say
@@ -28,6 +28,7 @@ _TIDY_S = 10.0
 # How long a rank looks for what rank 0 has just made.
 _VISIBLE_S = 3.0
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+_ADVICE = "close its Checkpointer, use another folder, or read with moorage.load"
 # More would not fit in a packet.
 _MOST_DAMAGED = 200
 
@@ -46,7 +47,7 @@ class Writer:
         self.attempt = 0
         self.damaged: list[str] = []
         try:
-            _make_durably(directory)
+            make_durably(directory)
             self.folder = Folder.at(directory)
         except OSError as error:
             raise CheckpointError(f"cannot use {directory}: {error.strerror}") from error
@@ -58,7 +59,7 @@ class Writer:
         A folder that is full or read-only can still be restored from: `to_read`, that gives 0.
         """
         try:
-            self._claimed = self._claimed or Attempt(self.folder, say)
+            self._claimed = self._claimed or Attempt(self.folder, say, _ADVICE)
         except (OSError, CheckpointError) as error:
             if to_read and isinstance(error, OSError) and error.errno in _UNWRITABLE:
                 say(f"cannot write to {self.directory}: {error.strerror}; saves will fail")
@@ -93,7 +94,7 @@ class Writer:
         """Without waiting for it: it gets ready during the job's first step."""
         if self.attempt and not self.link and not self._child:
             with contextlib.suppress(OSError):  # Connecting tries again, and says why not.
-                self._child = launch.start_own(self._request)
+                self._child = launch.start_own(self._request.pool_bytes)
 
     def connect_early(self) -> None:
         try:
@@ -176,15 +177,3 @@ class Writer:
                 self._claimed.release()
             self.link = self._capture = None
             self.folder.close()
-
-
-def _make_durably(directory: str) -> None:
-    if os.path.lexists(directory):
-        return
-    parent = os.path.dirname(directory)
-    _make_durably(parent)
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(directory)
-    # A parent may let us write to it but not read it.
-    with contextlib.suppress(PermissionError), contextlib.closing(Folder.at(parent)) as above:
-        above.sync()
