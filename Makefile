@@ -35,7 +35,7 @@ lint: test-system venv
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	luacheck slurm_plugins/*.lua
-	for source in $(SPANK_SOURCES) $(SIF_SOURCES) $(wildcard moorage/sandbox/*.c); do \
+	for source in $(SPANK_SOURCES) $(SIF_SOURCES) $(wildcard moorage/sandbox/*.c) benchmarks/throttled.c; do \
 	    $(CC) $(CPPFLAGS) -Wall -Wextra -Werror -O2 -c -o /dev/null $$source || exit; \
 	done
 
