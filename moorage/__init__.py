@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from moorage.checkpoint.providers import register
     from moorage.checkpoint.providers.contract import Block, Provider, Shard
     from moorage.checkpoint.reader import load
+    from moorage.history.history import History
 
     __version__: str
 
@@ -18,6 +19,7 @@ __all__ = [
     "Block",
     "CheckpointError",
     "Checkpointer",
+    "History",
     "Provider",
     "Shard",
     "__version__",
@@ -29,6 +31,7 @@ __all__ = [
 # Imported on first use: the daemons and the flusher import this package, and need no NumPy.
 _HOMES = {
     "Checkpointer": "moorage.checkpoint.checkpointer",
+    "History": "moorage.history.history",
     "load": "moorage.checkpoint.reader",
     "register": "moorage.checkpoint.providers",
     "Block": "moorage.checkpoint.providers.contract",

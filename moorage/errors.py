@@ -15,3 +15,10 @@ class CheckpointError(MoorageError):
 
 class LeaseError(MoorageError):
     """A step needs more GPU memory than it can ever be lent."""
+
+
+class MissingSnapshotError(CheckpointError, KeyError):
+    """A history has no snapshot of that index."""
+
+    # KeyError's would put the message in quotes.
+    __str__ = Exception.__str__

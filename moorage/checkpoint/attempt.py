@@ -24,9 +24,11 @@ _POLL_S = 0.02
 class Attempt:
     """Held by rank 0 from its first call until it closes."""
 
-    def __init__(self, folder: Folder, warn: Callable[[str], None], advice: str) -> None:
-        """`advice` is for whoever finds another writer at work."""
-        self._folder, self._advice = folder, advice
+    def __init__(
+        self, folder: Folder, warn: Callable[[str], None], advice: str, after: int = 0
+    ) -> None:
+        """`advice` is for whoever finds another writer at work. The number is above `after`."""
+        self._folder, self._advice, self._after = folder, advice, after
         folder.make_directory(WORK)
         claim = f"{WORK}/claim-{secrets.token_hex(8)}"
         try:
@@ -67,7 +69,8 @@ class Attempt:
             earlier = folder.attempts()
             for attempt in earlier:
                 self._refuse_if_live(attempt)
-            number = 1 + max([0, *earlier, *(which.attempt for which in folder.checkpoints())])
+            committed = (which.attempt for which in folder.checkpoints())
+            number = 1 + max([self._after, *earlier, *committed])
             if folder.attempts() != earlier:
                 continue
             try:

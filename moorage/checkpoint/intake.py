@@ -16,12 +16,17 @@ from moorage.checkpoint import presence
 from moorage.checkpoint.attempt import FLUSHER_PREFIX
 from moorage.checkpoint.flush import Client, Flush
 from moorage.checkpoint.folder import Folder, attempt_path
+from moorage.checkpoint.frames.service import Service
 from moorage.checkpoint.levels.local import LocalFolder
 from moorage.checkpoint.pace import Pace
 from moorage.checkpoint.pool import Pool
 from moorage.protocol import flusher as wire
-from moorage.protocol import packets
+from moorage.protocol import history, packets
 from moorage.protocol.packets import ProtocolError
+
+_OPENING: msgspec.json.Decoder[wire.ToFlusher | history.OpenHistory] = msgspec.json.Decoder(
+    wire.ToFlusher | history.OpenHistory
+)
 
 
 def serve(fd: int, pool: Pool, pace: Pace) -> bool:
@@ -34,15 +39,15 @@ def serve(fd: int, pool: Pool, pace: Pace) -> bool:
                 packets.send(sock, message)
 
         try:
-            request, fds = packets.receive(sock, wire.TO_FLUSHER, max_fds=2)
+            request, fds = packets.receive(sock, _OPENING, max_fds=2 + history.MOST_LEVELS)
             for received in fds:
                 stack.callback(os.close, received)
-            if not isinstance(request, wire.Open) or not fds:
+            if not isinstance(request, wire.Open | history.OpenHistory) or not fds:
                 raise ProtocolError("a connection must begin with `open` and a folder")
-            if request.version > wire.VERSION:
+            newest = wire.VERSION if isinstance(request, wire.Open) else history.VERSION
+            if request.version > newest:
                 raise ProtocolError(
-                    f"the library speaks version {request.version}, "
-                    f"this flusher up to {wire.VERSION}"
+                    f"the library speaks version {request.version}, this flusher up to {newest}"
                 )
             folder = Folder(fds[0], request.umask)
             # From before the first capture, so that a restore cannot miss a save in the pool.
@@ -50,6 +55,11 @@ def serve(fd: int, pool: Pool, pace: Pace) -> bool:
             stack.callback(folder.remove, mark)
             presence.announce(folder, mark)
             stack.callback(presence.Heartbeat(folder, mark).stop)
+            if isinstance(request, history.OpenHistory):
+                if not pool.set_aside(request.cache_bytes):
+                    raise ProtocolError("the cache does not fit in half of the site's pool")
+                stack.callback(pool.set_aside, -request.cache_bytes)
+                return Service(sock, request, folder, fds[1:], pace).run()
         except (OSError, EOFError, ProtocolError) as error:
             send(wire.Refused(str(error)[:500]))
             return True

@@ -206,8 +206,8 @@ class TorchRanks:
 def _explaining_a_long_wait() -> Iterator[None]:
     """Saving under `if rank == 0:` is a habit, and would hang here without a word."""
     hint = (
-        "still waiting for the other ranks to make their Checkpointer; every rank must make one, "
-        'unless it is given comm="self"'
+        "still waiting for the other ranks to make their Checkpointer or History; every rank "
+        'must make one, unless it is given comm="self"'
     )
     timer = threading.Timer(_LONELY_S, say, [hint])
     timer.start()

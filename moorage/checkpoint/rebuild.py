@@ -85,7 +85,7 @@ class Rebuilder:
         if kind in ARRAYS:
             return self.new_array(node, path)
         if kind in _FROM_ARRAY:
-            array = self.whole(self.source.array(node, self.rank))
+            array = self.stored(node)
             return lambda: _FROM_ARRAY[kind](array)
         if "state" in node:
             return self.new_object(node, path)
@@ -115,8 +115,11 @@ class Rebuilder:
         return lambda: provider.put(None, state())
 
     def new_array(self, node: Any, path: Path) -> Step:
-        array = self.whole(self.source.array(node, self.rank))
+        array = self.stored(node)
         return lambda: array
+
+    def stored(self, node: Any) -> Any:
+        return self.whole(self.source.array(node, self.rank))
 
     def whole(self, saved: Saved) -> Any:
         """Asked for by each of many ranks, an array that they share is looked up once."""

@@ -74,10 +74,13 @@ class TensorBlock(Block):
             if not tensor.is_inference():
                 torch.autograd.graph.increment_version(tensor)
             return
-        with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
-            given = torch.frombuffer(room, dtype=torch.uint8)
+        self.write_tensor(start, torch.frombuffer(room, dtype=torch.uint8))
+
+    def write_tensor(self, start: int, given: torch.Tensor) -> None:
+        """As `write`, from bytes on any device."""
+        with torch.inference_mode() if self.tensor.is_inference() else torch.no_grad():
             if self._is_dense():
-                self.bytes_at(start, data.nbytes).copy_(given)
+                self.bytes_at(start, given.numel()).copy_(given)
             else:
                 self._write_strided(start, given)
 

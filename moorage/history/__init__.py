@@ -1,0 +1,1 @@
+"""`moorage.History`: many snapshots, written and read back through a cache of several levels."""

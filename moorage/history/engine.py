@@ -1,0 +1,308 @@
+"""One rank's open history: its parts put together, and the calls that span several of them."""
+
+import contextlib
+import errno
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from moorage.checkpoint import providers
+from moorage.checkpoint.attempt import Attempt
+from moorage.checkpoint.background import Background
+from moorage.checkpoint.folder import Folder, make_durably
+from moorage.checkpoint.launch import current_umask
+from moorage.checkpoint.log import say
+from moorage.checkpoint.providers.dtypes import UnsupportedError
+from moorage.errors import CheckpointError, MissingSnapshotError
+from moorage.history import journal, values
+from moorage.history.arguments import Options
+from moorage.history.disks import Disk
+from moorage.history.filling import BATCH_BYTES, LINGER_S, Filling
+from moorage.history.frames import Entry, Form
+from moorage.history.host import Host
+from moorage.history.ledger import Ledger
+from moorage.history.level import Level
+from moorage.history.link import Link
+from moorage.history.outflow import Outflow
+from moorage.history.packing import Chooser, Packing
+from moorage.history.prefetch import Prefetch
+from moorage.history.reading import Reading
+from moorage.history.sources import Sources
+from moorage.history.store import Store
+from moorage.policies.history import batching
+from moorage.protocol import history as wire
+from moorage.units import printable
+
+if TYPE_CHECKING:
+    from moorage.history.device import Cuda
+
+Found = TypeVar("Found")
+
+_ADVICE = "close its History, use another folder, or pass readonly=True"
+_READ_ONLY = (errno.EROFS, errno.EACCES, errno.ENOSPC, errno.EDQUOT)
+_POLL_S = 0.05
+_TIDY_S = 10.0
+
+
+def _cuda_for(form: Form) -> "Cuda | None":
+    if not form.device.startswith("cuda"):
+        return None
+    from moorage.history.device import Cuda
+
+    return Cuda(form.device)
+
+
+class Methods(NamedTuple):
+    """What benchmarks swap for their peers, and tests for a device's stand-in."""
+
+    choose: Chooser = batching.choose
+    batch_bytes: int = BATCH_BYTES
+    touch: Callable[[Host, Callable[[], bool]], None] = Host.touch_all
+    driver_for: "Callable[[Form], Cuda | None]" = _cuda_for
+
+
+class Engine:
+    def __init__(self, options: Options, methods: Methods, sharers: int) -> None:
+        """`sharers` is how many ranks are on this node."""
+        self._options, self._methods, directory = options, methods, options.directory
+        self._unwritable = "it was opened with readonly=True" if options.readonly else None
+        self.attempt = 0
+        self._ticking = threading.Event()
+        self._devices_tried = {""} if options.device_bytes != 0 else None
+        # Raises if whoever the job is waiting for will never answer.
+        self.check_lenders: Callable[[], None] = lambda: None
+        with contextlib.ExitStack() as self._stack:
+            try:
+                stored = self._open_folder()
+                store = self.store = Store(options.cache_bytes, stored.entries)
+            except OSError as error:
+                raise CheckpointError(
+                    f"cannot use {printable(directory)}: {error.strerror}"
+                ) from error
+            self._stack.callback(store.host.pages.close)
+            for path, size_bytes in options.levels:
+                store.disks.append(Disk(path, size_bytes, sharers, store.order))
+                self._stack.callback(store.disks[-1].close)
+            self._assemble(stored)
+            self._start_threads()
+            self._stack = self._stack.pop_all()
+
+    def _open_folder(self) -> journal.Stored:
+        directory, readonly = self._options.directory, self._options.readonly
+        if not readonly:
+            make_durably(directory)
+        folder = self._folder = Folder.at(directory)
+        self._stack.callback(folder.close)
+        if readonly and not journal.newest_index(folder):
+            raise CheckpointError(f"{printable(directory)} holds no history")
+        try:
+            if not readonly:
+                attempt = Attempt(folder, say, _ADVICE, after=journal.newest_index(folder))
+                self._stack.callback(attempt.release)
+                self.attempt = attempt.number
+        except CheckpointError as error:
+            raise CheckpointError(f"cannot write to {printable(directory)}: {error}") from error
+        except OSError as error:
+            if error.errno not in _READ_ONLY or not journal.newest_index(folder):
+                raise
+            self._unwritable = error.strerror
+        return journal.read(folder, directory, salvage=not self.attempt)
+
+    def _assemble(self, stored: journal.Stored) -> None:
+        store, folder, options, methods = self.store, self._folder, self._options, self._methods
+        self.ledger = Ledger(store, stored.frames)
+        # Written in the background: the first put need not wait for the file system.
+        base = journal.base_of(stored) if self.attempt else b""
+        self._link = Link(
+            wire.OpenHistory(wire.VERSION, self.attempt or 1, current_umask(), options.cache_bytes),
+            [folder.fd, store.host.pages.fd, *(disk.fd for disk in store.disks)],
+            functools.partial(journal.begin, folder, self.attempt, base, set(self.ledger.files)),
+        )
+        self._codec = Background("codec")
+        self._stack.callback(self._codec.close, _TIDY_S)
+        self.outflow = Outflow(store, self.ledger, self._link, options.directory)
+        choose = methods.choose if options.compress else None
+        self.packing = Packing(store, self.outflow, self._codec, choose)
+        self._filling = Filling(store, self.ledger, self.packing, stored, methods.batch_bytes)
+        self.sources = Sources(store, folder)
+        self._stack.callback(self.sources.close)
+        self._prefetch = Prefetch(store, self.sources, self._codec)
+        self._stack.callback(self._prefetch.close, _TIDY_S)
+        self._reading = Reading(store, self.sources, self._prefetch)
+        parts = self._filling, self.packing, self.outflow, self._prefetch
+        store.movers = [*(part.advance for part in parts), self._wind_clock]
+        store.undertakers = [self.packing.bury, self.outflow.bury]
+
+    def _start_threads(self) -> None:
+        store = self.store
+        touch = functools.partial(self._methods.touch, store.host, lambda: store.is_closed)
+        for name, work in ("toucher", touch), ("clock", self._tick):
+            thread = threading.Thread(target=work, name=f"moorage-{name}", daemon=True)
+            thread.start()
+            self._stack.callback(thread.join, _TIDY_S)
+        self._stack.callback(self._ticking.set)
+        self._stack.callback(setattr, store, "is_closed", True)
+        if self.attempt:
+            self._link.start(self.outflow)
+
+    def _wind_clock(self) -> None:
+        if self._needs_clock and not self._ticking.is_set():
+            self._ticking.set()
+
+    @property
+    def _needs_clock(self) -> bool:
+        return bool(self._filling.open or self.ledger.has_notes or self.outflow.fault)
+
+    def _tick(self) -> None:
+        """For what only time brings about: a batch's end, a retry, and the drops so far."""
+        store = self.store
+        while self._ticking.wait() and not store.is_closed:
+            time.sleep(LINGER_S)
+            with store.changed:
+                store.advance()
+                self.outflow.send_notes()
+                if not self._needs_clock and not store.is_closed:
+                    self._ticking.clear()
+
+    def put(self, key: int, value: Any) -> None:
+        self._refuse_if_unwritable()
+        form, part = values.take_apart(value)
+        self._prefetch.is_paused = True
+        try:
+            self._filling.put(key, form, part, self._level_for(form), self.wait_for)
+        except OSError as error:
+            raise CheckpointError(f"no memory for the history's cache: {error.strerror}") from error
+        self._wind_clock()
+
+    def get(self, key: int, out: Any) -> Any:
+        entry = self._entry(key)
+        form = entry.form
+        try:
+            room = values.new_room(form) if out is None else out
+            block = providers.block_for(room) if out is None else values.checked_out(form, out)
+            if not block or block.size_bytes != form.size_bytes:
+                raise ValueError("its size is not that of its shape")
+            self._level_for(form)
+            self._reading.read(entry, block)
+            return values.finished(form, room)
+        except UnsupportedError as error:
+            raise CheckpointError(f"cannot read snapshot {key}: {error}") from error
+
+    def drop(self, key: int) -> None:
+        self._refuse_if_unwritable()
+        entry, store = self._entry(key), self.store
+        with store.changed:
+            del store.entries[key]
+            self.ledger.drop(key, entry.serial)
+            frames = [row.frame for row in entry.rows]
+            store.release(entry)
+            self._wind_clock()
+            if not all(frame.live for frame in frames):
+                store.advance()
+
+    def hint(self, keys: list[int]) -> None:
+        store = self.store
+        with store.changed:
+            store.reconsider(store.order.replace(keys))
+            self._prefetch.is_paused = False
+            store.advance()
+
+    def flush(self, timeout_s: float | None = None) -> None:
+        give_up = time.monotonic() + (timeout_s or 0)
+
+        def is_settled() -> bool:
+            if timeout_s is not None and time.monotonic() > give_up:
+                raise CheckpointError(f"gave up on the flush after {timeout_s:g} s")
+            return self.ledger.is_settled
+
+        with self.store.changed:
+            self._prefetch.is_paused = False
+            if not self.ledger.is_settled:
+                self.wait_for(is_settled)
+            for frame in self.ledger.lost:
+                keys = sorted({row.entry.key for row in frame.rows if row.entry.rows})
+                raise CheckpointError(
+                    f"snapshot {keys[0]} is lost, so no later one is durable: {frame.fault}; "
+                    "drop it to go on"
+                )
+
+    def wait_for(self, attempt: Callable[[], Found | None]) -> Found:
+        """With the lock. A write that has failed is tried once more before the job hears of it."""
+        store, outflow = self.store, self.outflow
+        faults, outflow.retry_at, store.job_waits = outflow.faults, 0, True
+        try:
+            while True:
+                store.advance()
+                if found := attempt():
+                    return found
+                if outflow.faults != faults and outflow.fault:
+                    raise CheckpointError(outflow.fault)
+                self.check_lenders()
+                store.changed.wait(_POLL_S)
+        finally:
+            store.job_waits = False
+
+    def close(self, *, is_whole: bool) -> None:
+        """`is_whole` if all is durable, and no lender will write here again."""
+        store = self.store
+        with store.changed:
+            # The flusher finishes alone what it is given.
+            self.packing.stop_packing()
+            self.outflow.window_bytes, store.job_waits = None, True
+            store.advance()
+            store.is_closed = True
+        with self._stack:
+            if store.device:
+                self._stack.callback(store.device.close, _TIDY_S)
+            if self._link.close(_TIDY_S) and is_whole and self.attempt:
+                self._tidy()
+
+    def _tidy(self) -> None:
+        if journal.newest_index(self._folder) != self.attempt:
+            return
+        journal.remove_segments_but(self._folder, self.ledger.files)
+        if not self.store.entries:
+            with contextlib.suppress(OSError):
+                journal.begin(
+                    self._folder, self.attempt, journal.base_of(journal.Stored({}, [])), ()
+                )
+
+    def _entry(self, key: int) -> Entry:
+        if not (entry := self.store.entries.get(key)):
+            raise MissingSnapshotError(
+                f"{printable(self._options.directory)} has no snapshot {key}: it was never put, "
+                "was dropped, or was not durable when an earlier run ended"
+            )
+        return entry
+
+    def _refuse_if_unwritable(self) -> None:
+        if self._unwritable:
+            directory = printable(self._options.directory)
+            raise CheckpointError(f"cannot write to {directory}: {self._unwritable}")
+
+    def _level_for(self, form: Form) -> Level:
+        """The first device that is met gets the level."""
+        store, tried = self.store, self._devices_tried
+        if tried is not None and not store.device and form.device not in tried:
+            tried.add(form.device)
+            self._add_device(form)
+        return store.device if store.device and store.device.name == form.device else store.host
+
+    def _add_device(self, form: Form) -> None:
+        from moorage.history.device import Device
+
+        store, size_bytes = self.store, self._options.device_bytes
+        try:
+            if not (driver := self._methods.driver_for(form)):
+                return
+            callbacks = self.packing.add, self.outflow.note_fault
+            device = Device(store, form.device, size_bytes, driver, *callbacks)
+        except (RuntimeError, AssertionError) as error:
+            say(f"the history has no cache on {form.device}: {printable(str(error))}")
+            return
+        with store.changed:
+            store.device = device
+            store.movers.insert(1, device.advance)
+            store.undertakers.insert(0, device.bury)

@@ -1,0 +1,139 @@
+"""A history's end of its flusher. A thread starts it, listens, and replaces one that dies."""
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+import msgspec
+
+from moorage.checkpoint import launch
+from moorage.checkpoint.forks import keep_from_children
+from moorage.checkpoint.log import say
+from moorage.protocol import history as wire
+from moorage.protocol import job, packets
+from moorage.protocol.flusher import Refused
+from moorage.units import printable
+
+_FAULTS = (OSError, EOFError, packets.ProtocolError)
+# Python can take this long to start from a busy shared file system.
+_START_S = 60.0
+_RETRY_S = 1.0
+
+
+class Listener(Protocol):
+    def hear(self, message: wire.FromFlusher) -> None: ...
+
+    def hear_end(self, fault: str | None) -> None:
+        """The flusher has gone, or with a fault, none could be had."""
+
+
+class Link:
+    def __init__(
+        self, request: wire.OpenHistory, fds: list[int], prepare: Callable[[], None]
+    ) -> None:
+        """`prepare` is called first, in the thread, until it succeeds."""
+        self._request, self._fds = request, fds
+        self._prepare: Callable[[], None] | None = prepare
+        self._sock: socket.socket | None = None
+        self._closing = threading.Event()
+        self._asks_daemon = bool(os.environ.get(job.SOCKET_VARIABLE))
+        self._thread: threading.Thread | None = None
+
+    def start(self, listener: Listener) -> None:
+        self._thread = threading.Thread(
+            target=self._work, args=(listener,), name="moorage-flusher", daemon=True
+        )
+        self._thread.start()
+
+    def send(self, message: msgspec.Struct) -> None:
+        """If the flusher has died, the listener is about to hear so."""
+        if sock := self._sock:
+            with contextlib.suppress(OSError):
+                packets.send(sock, message)
+
+    def close(self, timeout_s: float) -> bool:
+        """Whether the flusher has finished and gone in that time."""
+        self._closing.set()
+        self._hang_up()
+        if self._thread:
+            self._thread.join(timeout_s)
+        return not (self._thread and self._thread.is_alive())
+
+    def _hang_up(self) -> None:
+        if sock := self._sock:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_WR)
+
+    def _work(self, listener: Listener) -> None:
+        deaths = 0
+        while True:
+            try:
+                if self._prepare:
+                    self._prepare()
+                    self._prepare = None
+                if self._closing.is_set():
+                    return
+                self._serve(listener)
+                deaths += 1
+                fault = "the flusher keeps ending" if deaths > 2 else None
+            except _FAULTS as error:
+                fault = getattr(error, "strerror", None) or str(error)
+            if self._closing.is_set():
+                return
+            listener.hear_end(fault)
+            if fault and self._closing.wait(_RETRY_S):
+                return
+
+    def _serve(self, listener: Listener) -> None:
+        sock, child = self._connect()
+        self._sock = sock
+        if self._closing.is_set():
+            self._hang_up()
+        listener.hear(wire.Ready(wire.VERSION))
+        with contextlib.suppress(*_FAULTS):
+            while True:
+                with contextlib.suppress(ConnectionResetError):
+                    listener.hear(packets.receive(sock, wire.FROM_FLUSHER)[0])
+        self._sock = None
+        sock.close()
+        if child:
+            child.process.wait()
+
+    def _connect(self) -> tuple[socket.socket, launch.Child | None]:
+        if self._asks_daemon:
+            try:
+                return self._open(launch.ask_daemon(os.environ[job.SOCKET_VARIABLE])), None
+            except (*_FAULTS, KeyError) as error:
+                self._asks_daemon = False
+                why = printable(str(error))
+                say(f"no flusher from the node daemon ({why}); starting one inside the job")
+        try:
+            return self._open_own(isolated=True)
+        except (EOFError, ConnectionError):
+            # An isolated Python does not find a Moorage on PYTHONPATH or in ~/.local.
+            return self._open_own(isolated=False)
+
+    def _open_own(self, *, isolated: bool) -> tuple[socket.socket, launch.Child]:
+        # Its own pool stays untouched, and only has to be large enough to admit the cache.
+        child = launch.start_own(4 * self._request.cache_bytes, isolated=isolated)
+        try:
+            return self._open(child.sock), child
+        except BaseException:
+            child.end()
+            raise
+
+    def _open(self, sock: socket.socket) -> socket.socket:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(keep_from_children(sock))
+            sock.settimeout(_START_S)
+            packets.send(sock, self._request, self._fds)
+            answer, _ = packets.receive(sock, wire.FROM_FLUSHER)
+            if not isinstance(answer, wire.Ready):
+                refusal = answer.reason if isinstance(answer, Refused) else "it spoke out of turn"
+                raise packets.ProtocolError(refusal)
+            sock.settimeout(None)
+            on_failure.pop_all()
+        return sock

@@ -1,0 +1,73 @@
+"""The hinted order of reads, and how far the job and each level's prefetch have got in it."""
+
+import bisect
+from collections.abc import Mapping
+
+from moorage.history.frames import DURABLE, Entry, Frame
+from moorage.policies.history.eviction import NEVER, NOW
+
+# Two reads so close together in the hint show that the job has moved there.
+_NEAR = 16
+
+
+class Order:
+    def __init__(self, entries: Mapping[int, Entry]) -> None:
+        self._entries = entries
+        self.keys: list[int] = []
+        self._places: dict[int, list[int]] = {}
+        self.cursor = 0
+        # By depth: all before this place is at that level, or on its way.
+        self.fetched = [0] * DURABLE
+        self._stray: list[int] = []
+
+    def replace(self, keys: list[int]) -> set[Frame]:
+        """Returns the frames whose next use may have changed, as `note_read` does."""
+        changed = self._frames_between(0, len(self.keys))
+        for frame in changed:
+            frame.uses = []
+        self.keys, self._places, self._stray = keys, {}, []
+        self.cursor, self.fetched = 0, [0] * DURABLE
+        for place, key in enumerate(keys):
+            self._places.setdefault(key, []).append(place)
+            if entry := self._entries.get(key):
+                for row in entry.rows:
+                    row.frame.uses.append(place)
+                    changed.add(row.frame)
+        return changed
+
+    def note_put(self, entry: Entry) -> None:
+        if places := self._places.get(entry.key):
+            for row in entry.rows:
+                row.frame.uses = sorted(row.frame.uses + places)
+                self.note_missing(row.frame)
+
+    def note_read(self, key: int) -> set[Frame] | None:
+        """One read out of turn moves nothing, so a hint survives a look elsewhere."""
+        cursor, places = self.cursor, self._places.get(key, [])
+        if cursor < len(self.keys) and self.keys[cursor] == key:
+            self.cursor, self._stray = cursor + 1, []
+            return None
+        first = bisect.bisect_left(places, cursor)
+        near = places[first : first + _NEAR] + places[max(0, first - _NEAR) : first][::-1]
+        before, self._stray = self._stray, near
+        for place in near:
+            if any(0 < place - earlier <= _NEAR for earlier in before):
+                self.cursor = place + 1
+                self.fetched = [min(at, place + 1) for at in self.fetched]
+                return self._frames_between(min(cursor, place), max(cursor, place + 1))
+        return None
+
+    def note_missing(self, frame: Frame) -> None:
+        if frame.uses and (place := self._hinted_use(frame)) != NEVER:
+            self.fetched = [min(at, place) for at in self.fetched]
+
+    def next_use(self, frame: Frame) -> int:
+        return NOW if frame.is_wanted else self._hinted_use(frame)
+
+    def _hinted_use(self, frame: Frame) -> int:
+        found = bisect.bisect_left(frame.uses, self.cursor)
+        return frame.uses[found] if found < len(frame.uses) else NEVER
+
+    def _frames_between(self, start: int, end: int) -> set[Frame]:
+        entries = filter(None, map(self._entries.get, self.keys[start:end]))
+        return {row.frame for entry in entries for row in entry.rows}

@@ -1,0 +1,101 @@
+"""The state that a history's parts share, under one lock."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from moorage.checkpoint.pool import BLOCK_BYTES
+from moorage.checkpoint.providers.contract import Bytes
+from moorage.history.disks import Disk
+from moorage.history.frames import Entry, Frame, Stage
+from moorage.history.host import Host
+from moorage.history.level import Level
+from moorage.history.order import Order
+from moorage.protocol.history import Extents
+
+if TYPE_CHECKING:
+    from moorage.history.device import Device
+
+# Large enough that a frame's bookkeeping costs little beside its copy, and small enough that it
+# is packed within the CPU's cache.
+_FRAME_BYTES = 2 << 20
+
+
+class Store:
+    """Methods need `changed` held. Whoever changes something calls `advance` before letting go."""
+
+    def __init__(self, cache_bytes: int, entries: dict[int, Entry]) -> None:
+        self.changed = threading.Condition()
+        self.entries = entries
+        self.order = Order(entries)
+        self.host = Host(cache_bytes, self.order, self.changed)
+        self.device: Device | None = None
+        self.disks: list[Disk] = []
+        # Many frames fit in the cache, so that filling, flushing and prefetch overlap.
+        self.frame_bytes = min(_FRAME_BYTES, cache_bytes // 16 // BLOCK_BYTES * BLOCK_BYTES)
+        # A few frames' raw bytes outside the cache: unpacked, or read when it had no room.
+        self.loose: dict[Frame, Bytes] = {}
+        # Each starts whatever its part can start now.
+        self.movers: list[Callable[[], None]] = []
+        # Each is told of a frame that nothing needs any more.
+        self.undertakers: list[Callable[[Frame], None]] = []
+        self.job_waits = self.is_closed = False
+        self._clock = 0
+
+    @property
+    def free_share(self) -> float:
+        return self.host.room_bytes / self.host.size_bytes
+
+    def advance(self) -> None:
+        if not self.is_closed:
+            for move in self.movers:
+                move()
+        self.changed.notify_all()
+
+    def note_use(self, frame: Frame) -> None:
+        frame.used_at = self._clock = self._clock + 1
+
+    def install(self, level: Level, frame: Frame, extents: Extents) -> None:
+        frame.copies[level] = extents
+        self.note_use(frame)
+        self.secure(frame, level.depth)
+
+    def secure(self, frame: Frame, depth: int) -> None:
+        """It has a whole copy that far away."""
+        frame.floor = max(frame.floor, depth)
+        self.reconsider((frame,))
+
+    def reconsider(self, frames: Iterable[Frame]) -> None:
+        for frame in frames:
+            for level in frame.copies:
+                level.reconsider(frame)
+
+    def pin(self, frame: Frame) -> None:
+        """Its copies stay where they are, so they can be used without the lock."""
+        frame.pins += 1
+        self.reconsider((frame,))
+
+    def unpin(self, frame: Frame) -> None:
+        frame.pins -= 1
+        self.reconsider((frame,))
+        self.bury_if_dead(frame)
+
+    def release(self, entry: Entry | None) -> None:
+        """Forget a version of a snapshot, and all older ones."""
+        while entry:
+            rows, entry.rows = entry.rows, []
+            for row in rows:
+                row.frame.live -= 1
+                self.bury_if_dead(row.frame)
+            entry.older, entry = None, entry.older
+
+    def bury_if_dead(self, frame: Frame) -> None:
+        if not frame.live and not frame.pins and frame.stage not in (Stage.OPEN, Stage.GONE):
+            for undertake in self.undertakers:
+                undertake(frame)
+
+    def free(self, frame: Frame) -> None:
+        frame.stage, frame.rows, frame.uses = Stage.GONE, [], []
+        self.loose.pop(frame, None)
+        for level in list(frame.copies):
+            level.remove(frame)
