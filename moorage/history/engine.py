@@ -81,7 +81,7 @@ class Engine:
                 raise CheckpointError(
                     f"cannot use {printable(directory)}: {error.strerror}"
                 ) from error
-            self._stack.callback(store.host.pages.close)
+            self._stack.callback(store.close)
             for path, size_bytes in options.levels:
                 store.disks.append(Disk(path, size_bytes, sharers, store.order))
                 self._stack.callback(store.disks[-1].close)
@@ -237,8 +237,8 @@ class Engine:
                 store.advance()
                 if found := attempt():
                     return found
-                if outflow.faults != faults and outflow.fault:
-                    raise CheckpointError(outflow.fault)
+                if outflow.faults != faults:
+                    raise CheckpointError(outflow.last_fault)
                 self.check_lenders()
                 store.changed.wait(_POLL_S)
         finally:

@@ -52,7 +52,7 @@ class Outflow:
         self.on_guest: Callable[[Frame, str | None], None] = lambda frame, fault: None
         self.is_up = False
         self.fault: str | None = None
-        self.faults = 0
+        self.faults, self.last_fault = 0, ""
         self.retry_at = self._hurried_at = 0.0
 
     @property
@@ -70,6 +70,9 @@ class Outflow:
     def add(self, frame: Frame) -> None:
         frame.stage, self.ready[frame] = Stage.READY, None
         self.ready_bytes += padded(frame.stored_bytes)
+        # These need no room on a disk, and those that do may be waiting for theirs.
+        if frame.owner or frame.floor > HOST:
+            self.ready.move_to_end(frame, last=False)
 
     def take_back(self, frame: Frame) -> None:
         del self.ready[frame]
@@ -188,10 +191,10 @@ class Outflow:
 
     def note_fault(self, reason: str) -> None:
         fault = f"cannot write to {printable(self._directory)}: {reason}"
-        if fault != self.fault:
+        if fault != self.last_fault:
             say(f"{fault}; the history stays in its cache, and tries again")
         self.fault, self.retry_at = fault, time.monotonic() + _RETRY_S
-        self.faults += 1
+        self.faults, self.last_fault = self.faults + 1, fault
 
     def _hear_staged(self, sent: _Sent, xxh3: str, fault: str | None) -> None:
         assert sent.room

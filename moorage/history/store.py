@@ -94,6 +94,11 @@ class Store:
             for undertake in self.undertakers:
                 undertake(frame)
 
+    def close(self) -> None:
+        """A closed History may be kept for long, and must not keep its memory."""
+        self.loose.clear()
+        vars(self.host).pop("pages").close()
+
     def free(self, frame: Frame) -> None:
         frame.stage, frame.rows, frame.uses = Stage.GONE, [], []
         self.loose.pop(frame, None)

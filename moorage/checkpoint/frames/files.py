@@ -89,7 +89,13 @@ class Segment:
 
     def append(self, views: list[memoryview]) -> None:
         size_bytes = sum(map(len, views))
-        blocks.write(self._fd, [(self.size_bytes, size_bytes)], views)
+        try:
+            blocks.write(self._fd, [(self.size_bytes, size_bytes)], views)
+        except OSError:
+            # On a full disk, half a frame would take the room that the index needs for drops.
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._fd, self.size_bytes)
+            raise
         self.size_bytes += size_bytes
 
     def sync(self) -> None:

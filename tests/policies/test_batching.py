@@ -1,0 +1,110 @@
+"""The policy, which sees only the present, against the best plan that knows every arrival."""
+
+import math
+import random
+
+import pytest
+
+from moorage.policies.history import batching
+from moorage.policies.history.batching import Load, Model, choose, should_grow
+
+SIZE = 1 << 20
+
+
+def best_s(arrivals, model):
+    """Each run of snapshots goes raw or is packed as one. Packer and link keep to the order
+    in which their work is ready, which is best for one machine."""
+
+    def plans(first, packer_at):
+        if first == len(arrivals):
+            yield []
+            return
+        for rest in plans(first + 1, packer_at):
+            yield [(arrivals[first], SIZE), *rest]
+        for end in range(first + 1, len(arrivals) + 1):
+            size = SIZE * (end - first)
+            done = max(packer_at, arrivals[end - 1]) + model.call_s + size * model.pack_s_per_byte
+            for rest in plans(end, done):
+                yield [(done, size * model.ratio), *rest]
+
+    return min(link_end_s(plan, model) for plan in plans(0, 0))
+
+
+def link_end_s(sends, model):
+    now = 0
+    for ready_at, size in sorted(sends):
+        now = max(now, ready_at) + size * model.link_s_per_byte
+    return now
+
+
+def policy_s(arrivals, model, decide):
+    """Decides at each arrival, and whenever the packer or the link has finished something."""
+    now, waiting, left, events = 0, 0, list(arrivals), set(arrivals)
+    link_at, packed_at = 0, None
+    raw_s, gap_s = SIZE * model.link_s_per_byte, arrivals[1] - arrivals[0]
+    while events:
+        events.remove(now := min(events))
+        while left and left[0] <= now:
+            waiting, _ = waiting + 1, left.pop(0)
+        if packed_at is not None and packed_at <= now:
+            link_at, packed_at = max(link_at, now) + raw_s * model.ratio, None
+            events.add(link_at)
+        while waiting:
+            backlog_s = max(0, link_at - now) + (raw_s * model.ratio if packed_at else 0)
+            packer_s = packed_at - now if packed_at else 0
+            load = Load(SIZE, (waiting - 1) * SIZE, backlog_s, packer_s, gap_s * bool(left), 1)
+            choice = decide(load, model)
+            if choice == "wait" or (choice == "compress" and packed_at):
+                break
+            waiting -= 1
+            if choice == "raw":
+                events.add(link_at := max(link_at, now) + raw_s)
+            else:
+                events.add(packed_at := now + model.call_s + SIZE * model.pack_s_per_byte)
+    assert not waiting
+    return link_at
+
+
+def cases(count):
+    draw = random.Random(0)
+    for _ in range(count):
+        pack_s, link_s = (10 ** draw.uniform(-1, 1) for _ in range(2))
+        model = Model(draw.uniform(0, 0.05) * pack_s, pack_s / SIZE, draw.random(), link_s / SIZE)
+        gap_s = link_s * 10 ** draw.uniform(-2, 0.3)
+        yield [n * gap_s for n in range(7)], model
+
+
+def test_it_is_near_the_optimum_where_each_fixed_choice_is_far_from_it():
+    ratios = {"policy": [], "raw": [], "compress": []}
+    for arrivals, model in cases(120):
+        best = best_s(arrivals, model)
+        for name, found in ratios.items():
+            decide = choose if name == "policy" else lambda load, model, name=name: name
+            found.append(policy_s(arrivals, model, decide) / best)
+    assert min(ratios["policy"]) >= 1 - 1e-9
+    assert max(ratios["policy"]) <= 1.25
+    assert math.fsum(ratios["policy"]) / 120 <= 1.03
+    assert min(max(ratios["raw"]), max(ratios["compress"])) > 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "ratio", "choice"),
+    [
+        ({}, 0.3, "compress"),
+        ({}, 0.99, "raw"),
+        ({"backlog_s": 0, "pace_s": 1}, 0.3, "raw"),
+        ({"packer_s": 0.001}, 0.3, "wait"),
+        ({"packer_s": 0.001, "has_other_room": True}, 0.3, "wait"),
+        ({"packer_s": 0.001, "has_other_room": True, "free_share": 0.1}, 0.3, "raw"),
+    ],
+)
+def test_the_choice_follows_the_data_the_backlog_and_the_free_cache(changes, ratio, choice):
+    load = Load(SIZE, 0, backlog_s=1, packer_s=0, pace_s=0, free_share=0.5)._replace(**changes)
+    assert choose(load, Model(1e-4, 2e-9, ratio, 1e-8)) == choice
+
+
+def test_a_batch_grows_for_a_moment_and_then_while_the_link_has_other_work():
+    assert should_grow(0.01, 0.02, backlog_s=0, free_share=1)
+    assert not should_grow(0.03, 0.02, backlog_s=batching.LATE_S, free_share=1)
+    assert should_grow(9, 0.02, backlog_s=1, free_share=1)
+    assert not should_grow(9, 0.02, backlog_s=1, free_share=0)
