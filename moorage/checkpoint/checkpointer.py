@@ -107,6 +107,9 @@ class Checkpointer:
         self._answered_id = -1
         self._restored_from: dict[str, int] = {}
         self._watch_optimizers()
+        # Its start would take a core from a restore.
+        if not self._has_daemon and not self._writer.has_checkpoints():
+            self._writer.start_own_flusher()
 
     @property
     def notice(self) -> Notice | None:
@@ -143,7 +146,7 @@ class Checkpointer:
                 nearer=functools.partial(writer.ladder.nearer, writer.link),
                 mend=rescue.mend if rescue else lambda _: False,
             )
-        if not self._has_daemon:
+        if writer.attempt and not self._has_daemon:
             writer.start_own_flusher()
         self._schedule.saved_at = self._schedule.ticked_at = time.monotonic()
         return step

@@ -1,7 +1,6 @@
 """Get a flusher: the job's, from the node daemon, or else one of our own."""
 
 import contextlib
-import mmap
 import os
 import re
 import signal
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from moorage.checkpoint.flusher import JOB_SIGNALS
 from moorage.checkpoint.forks import keep_from_children
 from moorage.checkpoint.log import say
+from moorage.checkpoint.pages import Pages
 from moorage.errors import CheckpointError
 from moorage.protocol import job, packets
 from moorage.protocol.flusher import FROM_FLUSHER, Open, Opened, Refused
@@ -29,7 +29,7 @@ _FAULTS = (OSError, EOFError, packets.ProtocolError)
 
 class Connection(NamedTuple):
     sock: socket.socket
-    pool: mmap.mmap
+    pool: Pages
     chunk_bytes: int
     # Set if the flusher is our child, and so ours to reap.
     process: subprocess.Popen[bytes] | None
@@ -133,14 +133,12 @@ def _open(
         sock.settimeout(_FLUSHER_WAIT_S)
         packets.send(sock, request, folders)
         answer, fds = packets.receive(sock, FROM_FLUSHER, max_fds=1)
-        try:
-            if not isinstance(answer, Opened) or not fds:
-                refusal = answer.reason if isinstance(answer, Refused) else "it sent no pool"
-                raise packets.ProtocolError(refusal)
-            pool = mmap.mmap(fds[0], answer.pool_bytes)
-        finally:
-            for fd in fds:
-                os.close(fd)
+        for fd in fds:
+            on_failure.callback(os.close, fd)
+        if not isinstance(answer, Opened) or not fds:
+            refusal = answer.reason if isinstance(answer, Refused) else "it sent no pool"
+            raise packets.ProtocolError(refusal)
+        pool = Pages(fds[0], answer.pool_bytes)
         sock.settimeout(None)
         on_failure.pop_all()
     return Connection(sock, pool, answer.chunk_bytes, process)

@@ -53,12 +53,12 @@ class Pages:
             # Before Linux 5.14. A search that seldom ends early reads, and so maps, each page.
             os.posix_fallocate(self.fd, start, size_bytes)
             _memchr(self.address + start, 0xA5, size_bytes)
-        self._learn("touching", began, size_bytes)
+        self.learn("touching", began, size_bytes)
 
     def write_touched(self, start: int, address: int, size_bytes: int) -> None:
         began = time.perf_counter()
         ctypes.memmove(self.address + start, address, size_bytes)
-        self._learn("touched", began, size_bytes)
+        self.learn("touched", began, size_bytes)
 
     def write_untouched(self, start: int, address: int, size_bytes: int) -> None:
         """Through the descriptor: the kernel then neither clears nor maps the new pages."""
@@ -66,9 +66,10 @@ class Pages:
         data = memoryview((ctypes.c_char * size_bytes).from_address(address))
         while done < size_bytes:
             done += os.pwrite(self.fd, data[done:], start + done)
-        self._learn("untouched", began, size_bytes)
+        self.learn("untouched", began, size_bytes)
 
-    def _learn(self, cost: str, began: float, size_bytes: int) -> None:
+    def learn(self, cost: str, began: float, size_bytes: int) -> None:
+        """`cost` is a field of Costs, and `began` is by `time.perf_counter`."""
         if size_bytes >= _TELLING_BYTES:
             was, found = getattr(self.costs, cost), (time.perf_counter() - began) / size_bytes
             # One call that was descheduled says little.

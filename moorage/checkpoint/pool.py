@@ -25,6 +25,11 @@ def slot_bytes_for(pool_bytes: int) -> int:
     return max(BLOCK_BYTES, min(_SLOT_BYTES, pool_bytes // 4 // BLOCK_BYTES * BLOCK_BYTES))
 
 
+def fill_bytes_for(save_bytes: int, chunk_bytes: int) -> int:
+    """How much of each slot must be real memory: a small state does not fill one."""
+    return min(chunk_bytes, max(BLOCK_BYTES, save_bytes + -save_bytes % BLOCK_BYTES))
+
+
 @dataclass(eq=False)
 class Loan:
     """One client's slots: `lent` are with the client, and `filled` wait to be written."""
@@ -34,8 +39,9 @@ class Loan:
     lent: set[int] = field(default_factory=set)
     filled: set[int] = field(default_factory=set)
     wanted: int = 0
-    # How much of each slot must be real memory: a small state does not fill one.
     fill_bytes: int = 0
+    # The client allocates the pages itself, as it writes to them.
+    takes_bare: bool = True
     is_capturing: bool = False
     share: int = 0
     is_reclaiming: bool = False
@@ -91,7 +97,7 @@ class Pool:
         with self._changed:
             slots = -(-size_bytes // loan.chunk_bytes) + _SPARE_SLOTS + len(loan.filled)
             loan.wanted, loan.is_capturing = min(slots, loan.most_slots), capturing
-            loan.fill_bytes = min(loan.chunk_bytes, max(size_bytes, BLOCK_BYTES))
+            loan.fill_bytes = fill_bytes_for(size_bytes, loan.chunk_bytes)
             self._divide()
 
     def end_capture(self, loan: Loan) -> None:
@@ -112,7 +118,7 @@ class Pool:
         """Wait until there is something to tell the client. None once the loan is closed."""
         while True:
             with self._changed:
-                while not (loan.held < loan.share and self._free):
+                while not self._can_lend(loan):
                     if loan.is_closed:
                         return None
                     if loan.held > loan.share and loan.lent and not loan.is_reclaiming:
@@ -120,7 +126,10 @@ class Pool:
                         return Reclaim(loan.held - loan.share)
                     self._changed.wait()
                 offsets, fresh = self._lend(loan)
-                fill_bytes = loan.fill_bytes
+                fill_bytes, more_will_come = loan.fill_bytes, self._can_lend(loan)
+                if loan.takes_bare:
+                    is_bare = any(self._backed_bytes.get(at, 0) < fill_bytes for at in offsets)
+                    return Grant(offsets, fresh, is_bare, more_will_come)
             try:
                 self._back(offsets[-1], fill_bytes)
             except OSError as error:
@@ -129,24 +138,29 @@ class Pool:
                     for offset in fresh:
                         del self._last_holder[offset]
                     loan.wanted, was_capturing = loan.held, loan.is_capturing
-                    loan.is_capturing = False
+                    # What it holds may be bare slots on their way back, and no use to it.
+                    loan.is_capturing = was_capturing and loan.held > 0
+                    has_none = was_capturing and not loan.held
                     self._divide()
-                if was_capturing and not loan.wanted:
+                if has_none:
                     return NoRoom(f"no shared memory for the pool: {error.strerror}")
             else:
-                return Grant(offsets, fresh)
+                return Grant(offsets, fresh, more_will_come=more_will_come)
+
+    def _can_lend(self, loan: Loan) -> bool:
+        return loan.held < loan.share and bool(self._free)
 
     def _lend(self, loan: Loan) -> tuple[list[int], list[int]]:
-        """Only the last may be cold: allocating is slow, and the client can use each at once."""
+        """Only the last may need allocating: that is slow, and the client can use each at once."""
         offsets: list[int] = []
         fresh = []
-        while self._free and loan.held < loan.share and len(offsets) < MOST_IN_A_PACKET:
+        while self._can_lend(loan) and len(offsets) < MOST_IN_A_PACKET:
             offsets.append(offset := self._free.pop())
             loan.lent.add(offset)
             if self._last_holder.get(offset) is not loan:
                 fresh.append(offset)
             self._last_holder[offset] = loan
-            if self._backed_bytes.get(offset, 0) < loan.fill_bytes:
+            if not loan.takes_bare and self._backed_bytes.get(offset, 0) < loan.fill_bytes:
                 break
         return offsets, fresh
 
@@ -162,6 +176,8 @@ class Pool:
                 raise ProtocolError("a slot that was not lent")
             loan.lent.remove(offset)
             loan.filled.add(offset)
+            # It has pages now, though if it was bare we do not know how many.
+            self._backed_bytes.setdefault(offset, 0)
             self._checksums.pop(offset, None)
 
     def note_written(self, loan: Loan, offset: int, checksum: str | None) -> None:
@@ -172,7 +188,9 @@ class Pool:
 
     def note_returned(self, loan: Loan, offsets: Iterable[int]) -> None:
         with self._changed:
+            loan.takes_bare = False
             self._release(loan.lent, offsets)
+            self._free.sort(key=self._backed_bytes.__contains__)
 
     def _release(self, held: set[int], offsets: Iterable[int]) -> None:
         for offset in held.intersection(offsets):

@@ -92,9 +92,14 @@ class Writer:
 
     def start_own_flusher(self) -> None:
         """Without waiting for it: it gets ready during the job's first step."""
-        if self.attempt and not self.link and not self._child:
+        if not self.link and not self._child:
             with contextlib.suppress(OSError):  # Connecting tries again, and says why not.
                 self._child = launch.start_own(self._request.pool_bytes)
+
+    def has_checkpoints(self) -> bool:
+        with contextlib.suppress(OSError):  # Claiming the folder says what is wrong with it.
+            return bool(self.folder.checkpoints())
+        return True
 
     def connect_early(self) -> None:
         try:

@@ -58,6 +58,11 @@ class Grant(msgspec.Struct, tag="grant", frozen=True):
     offsets: list[int]
     # Those that it was not the last to hold, and whose pages may be others than it has pinned.
     fresh: list[int] = []
+    # They may have no pages yet, and whoever writes first is charged for those. A client that must
+    # not be, or gets none, returns them. Once it has returned any slot, it is lent no bare ones.
+    is_bare: bool = False
+    # The flusher is still allocating the rest of the client's share.
+    more_will_come: bool = False
 
 
 class NoRoom(msgspec.Struct, tag="no-room", frozen=True):

@@ -1,18 +1,20 @@
 """CUDA tensors: on a GPU where there is one, and the bookkeeping against a stand-in anywhere."""
 
 import contextlib
-import mmap
+import os
+import threading
 import types
 
 import pytest
 import torch
-from msgspec.structs import astuple
 from torch import nn
 
 import moorage
 from moorage.checkpoint.capture import cuda
 from moorage.checkpoint.capture.link import FlusherLink
 from moorage.checkpoint.capture.slots import Slots
+from moorage.checkpoint.capture.toucher import Toucher
+from moorage.checkpoint.pages import Pages
 from moorage.checkpoint.pool import Pool
 from moorage.checkpoint.providers.tensors import TensorBlock
 from moorage.protocol.flusher import End, Filled
@@ -57,6 +59,40 @@ def check_round_trip(folder, device, **options):
 @pytest.mark.parametrize("options", [{}, {"pool": "1M"}, {"lazy": False}, {"lazy": "audit"}])
 def test_training_on_a_gpu_goes_on_and_the_checkpoint_is_the_old_state(folder, options):
     check_round_trip(folder, "cuda", **options)
+
+
+def check_pinning_is_put_off(folder, device, monkeypatch):
+    go_on, pinned = threading.Event(), []
+
+    def work(toucher, real=Toucher._work):
+        go_on.wait()
+        real(toucher)
+
+    def pin(slots, slot, device, real=cuda._pin):
+        real(slots, slot, device)
+        pinned.append(slot)
+
+    monkeypatch.setattr(Toucher, "_work", work)
+    monkeypatch.setattr(Toucher, "slots_to_skip", lambda _, wanted, touched: wanted - touched)
+    monkeypatch.setattr(cuda, "_pin", pin)
+    state = {"x": torch.rand(3 << 20, device=device)}
+    with moorage.Checkpointer(folder, pool="24M") as ckpt:
+        try:
+            ckpt.save(1, state).wait()
+        finally:
+            go_on.set()
+        assert not pinned
+        slots = ckpt._writer.link.slots
+        wait_for(lambda: len(slots._idle) == 6 and slots.are_all_touched, "all to be touched")
+        ckpt.save(2, state).wait()
+        assert len(pinned) == 4
+    for number in (1, 2):
+        assert torch.equal(moorage.load(folder, number)["x"].cpu(), state["x"].cpu())
+
+
+@needs_gpu
+def test_first_save_from_a_gpu_is_unpinned_and_a_later_one_pinned(folder, monkeypatch):
+    check_pinning_is_put_off(folder, "cuda", monkeypatch)
 
 
 @needs_gpu
@@ -136,9 +172,28 @@ def test_slots_are_pinned_once_and_handed_on_only_when_their_copies_have_ended(
     wait_for(lambda: not stand_in.pinned, "every slot to be unpinned")
 
 
+def test_pinning_is_put_off_until_all_slots_are_touched(folder, stand_in, monkeypatch):
+    check_pinning_is_put_off(folder, "cpu", monkeypatch)
+    assert stand_in.pins == 4
+
+
+def test_slots_that_the_flusher_is_still_allocating_put_pinning_off_too():
+    pool = Pool(64 << 10)
+    slots = Slots(Pages(os.dup(pool.fd), pool.size_bytes), pool.slot_bytes, may_allocate=False)
+    slots.expect(pool.size_bytes)
+    pool.want(loan := pool.open_loan(None), pool.size_bytes, capturing=True)
+    pool.note_returned(loan, slots.receive(pool.next_offer(loan)))
+    for _ in range(4):
+        assert not slots.are_all_touched
+        assert not slots.receive(pool.next_offer(loan))
+        wait_for(lambda: not slots._toucher.due, "the slot to be touched")
+    assert slots.are_all_touched
+    slots.stop_touching()
+
+
 def test_slot_that_another_client_has_used_meanwhile_is_pinned_again():
     pool = Pool(64 << 10)
-    slots = Slots(mmap.mmap(pool.fd, pool.size_bytes), pool.slot_bytes)
+    slots = Slots(Pages(os.dup(pool.fd), pool.size_bytes), pool.slot_bytes, may_allocate=True)
     mine, other = pool.open_loan(None), pool.open_loan(None)
 
     def borrow(loan):
@@ -147,11 +202,14 @@ def test_slot_that_another_client_has_used_meanwhile_is_pinned_again():
         pool.note_returned(loan, grant.offsets)
         return grant
 
+    for loan in (mine, other):
+        loan.takes_bare = False
     (slot,) = borrow(mine).offsets
     unpinned = []
     slots.pinned[slot] = lambda: unpinned.append(slot)
-    slots.receive(*astuple(borrow(mine)))
+    slots.receive(borrow(mine))
     assert not unpinned
     assert slot in borrow(other).offsets
-    slots.receive(*astuple(borrow(mine)))
+    slots.receive(borrow(mine))
     assert unpinned == [slot]
+    slots.stop_touching()

@@ -415,7 +415,8 @@ def test_closed_checkpointer_leaves_no_hook_and_keeps_no_tensor(folder):
 
 
 def test_copy_needs_the_interpreter_rarely_while_the_job_is_busy_in_python(folder, monkeypatch):
-    calls, readv = [], mover._readv
+    calls, readv, pwritev = [], mover._readv, mover._pwritev
+    monkeypatch.setattr(mover, "_pwritev", lambda *given: calls.append(1) or pwritev(*given))
     monkeypatch.setattr(mover, "_readv", lambda *given: calls.append(1) or readv(*given))
     job = Training(nn.Sequential(*(nn.Linear(4, 4) for _ in range(300))))
     assert save_and_go_on(folder, job, lambda _: job.step())
@@ -423,7 +424,8 @@ def test_copy_needs_the_interpreter_rarely_while_the_job_is_busy_in_python(folde
 
 
 def test_copy_works_where_the_kernel_forbids_gathering(folder, monkeypatch):
-    monkeypatch.setattr(mover, "_readv", lambda *_: -1)
+    for call in ("_readv", "_pwritev"):
+        monkeypatch.setattr(mover, call, lambda *_: -1)
     job = Training()
     assert save_and_go_on(folder, job, lambda _: job.step())
 

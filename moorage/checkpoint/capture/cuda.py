@@ -1,4 +1,4 @@
-"""Copy CUDA tensors to the pool: into pinned slots, on a stream of their own."""
+"""Copy CUDA tensors on a stream of their own, into slots that are pinned once all are touched."""
 
 import contextlib
 import ctypes
@@ -61,7 +61,8 @@ class CudaCopies:
         block, start, size_bytes = span
         assert isinstance(block, TensorBlock)
         with _on_copy_stream(block):
-            if slot not in slots.pinned:
+            # Pinning and touching would hold each other up, and the first save with them.
+            if slot not in slots.pinned and slots.are_all_touched:
                 _pin(slots, slot, block.tensor.device)
             room = torch.frombuffer(slots.memory[at : at + size_bytes], dtype=torch.uint8)
             room.copy_(block.bytes_at(start, size_bytes), non_blocking=True)

@@ -31,8 +31,9 @@ class FlusherLink:
     ) -> None:
         self._sock, pool, chunk_bytes, self._process = connection
         self._folder, self._on_durable = folder, on_durable
-        self.slots = Slots(pool, chunk_bytes)
         self.outlives_job = self._process is None
+        # The node daemon's pool is outside the job's memory limit only if its flusher allocates.
+        self.slots = Slots(pool, chunk_bytes, may_allocate=not self.outlives_job)
         self.is_open = True
         self._located: SimpleQueue[wire.Located] = SimpleQueue()
         self._lock = threading.Lock()
@@ -51,7 +52,7 @@ class FlusherLink:
 
     def warm(self, size_bytes: int) -> None:
         """Have the pool made ready in the background, so that the first save finds it warm."""
-        self.slots.fill_bytes = size_bytes
+        self.slots.expect(size_bytes)
         with contextlib.suppress(CheckpointError):
             self.send(wire.Want(size_bytes))
 
@@ -63,8 +64,12 @@ class FlusherLink:
                 raise CheckpointError(ENDED)
             self._saves[begin.sequence] = save
             save.cancel = functools.partial(self._cancel, save)
-        self.slots.fill_bytes = sum(size for _, size in begin.files)
+        self.slots.expect(sum(size for _, size in begin.files))
         self.send(begin)
+
+    def give_back(self, offsets: list[int]) -> None:
+        for start in range(0, len(offsets), wire.MOST_IN_A_PACKET):
+            self.send(wire.Returned(offsets[start : start + wire.MOST_IN_A_PACKET]))
 
     def _cancel(self, save: Save) -> None:
         with contextlib.suppress(CheckpointError):
@@ -97,6 +102,8 @@ class FlusherLink:
     def hang_up(self) -> None:
         """Unless closing, this gives up on a save that still waits for other ranks."""
         self.is_open = False
+        # First, since the flusher then takes the slots back, and may free their pages.
+        self.slots.stop_touching()
         with contextlib.suppress(OSError):
             self._sock.shutdown(socket.SHUT_WR)
 
@@ -116,12 +123,10 @@ class FlusherLink:
 
     def _hear(self, message: wire.FromFlusher) -> None:
         match message:
-            case wire.Grant(offsets, fresh):
-                self.slots.receive(offsets, fresh)
-            case wire.Reclaim(left):
-                while offsets := self.slots.surrender(min(left, wire.MOST_IN_A_PACKET)):
-                    self.send(wire.Returned(offsets))
-                    left -= len(offsets)
+            case wire.Grant():
+                self.give_back(self.slots.receive(message))
+            case wire.Reclaim(count):
+                self.give_back(self.slots.surrender(count))
             case wire.NoRoom(reason):
                 self.slots.fail(reason)
             case wire.Located():

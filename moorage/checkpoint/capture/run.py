@@ -13,6 +13,7 @@ from moorage.checkpoint.capture.link import FlusherLink
 from moorage.checkpoint.capture.lull import wait_for_lull
 from moorage.checkpoint.capture.patience import DroppedError, Patience, Wait
 from moorage.checkpoint.capture.save import Save
+from moorage.checkpoint.capture.slots import StarvedError
 from moorage.checkpoint.layout import Layout, Part, split_aliases
 from moorage.checkpoint.log import say
 from moorage.checkpoint.providers.contract import Block
@@ -207,13 +208,25 @@ class Capture:
         raise (DroppedError if self._optional else CheckpointError)(fault)
 
     def _copy(self, parts: list[Part], chunks: list[tuple[int, int, int]]) -> None:
+        try:
+            self._copy_in_batches(parts, chunks)
+        finally:
+            self._link.slots.end_copy()
+
+    def _copy_in_batches(self, parts: list[Part], chunks: list[tuple[int, int, int]]) -> None:
         slots, done, batch = self._link.slots, 0, 1
+        is_job = threading.current_thread() is self._job
         while done < len(chunks):
-            offsets = slots.take(min(batch, len(chunks) - done), self._wait.check)
+            offsets = slots.take(batch, len(chunks) - done, self._wait.check)
             filled = [Chunk(*chunks[done + n], offset) for n, offset in enumerate(offsets)]
             loads = ((c.pool_offset, parts[c.part].spans(c.start, c.size_bytes)) for c in filled)
             try:
-                mover.fill(slots, loads, self._device)
+                mover.fill(slots, loads, self._device, is_job)
+            except StarvedError:
+                # The flusher finds out how much memory there is, and the save streams through it.
+                slots.put_back(offsets)
+                self._link.give_back(slots.surrender_bare())
+                continue
             except Exception:
                 slots.put_back(offsets)
                 raise
