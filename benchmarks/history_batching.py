@@ -1,0 +1,83 @@
+"""The time until a burst of snapshots is durable: by the model, and by each fixed policy."""
+
+import functools
+import itertools
+import time
+from pathlib import Path
+
+import numpy as np
+from history_fields import (
+    KIB,
+    MB,
+    MIB,
+    Figures,
+    fields,
+    history_with,
+    medians,
+    scratch,
+    slow_folder,
+    warmed,
+)
+
+import moorage
+
+SIZES = (4 * KIB, 64 * KIB, 512 * KIB, 4 * MIB)
+# Each rate, and how many fields go over it.
+LINKS = {50 * MB: 64, 200 * MB: 128, 800 * MB: 256}
+CACHE = "32M"
+# In the mixed run, the size changes after so many fields.
+PHASE = 16
+ROUNDS, FAR = 5, 1.4
+POLICIES = {
+    "ours": moorage.History,
+    "raw": functools.partial(moorage.History, compress=False),
+    "now": history_with(choose=lambda load, model: "compress", batch_bytes=0),
+    "batch": history_with(choose=lambda load, model: "compress", batch_bytes=2 * MIB),
+}
+
+
+def cut(data: np.ndarray, size_bytes: int) -> list[np.ndarray]:
+    """Rows of a field, or several fields."""
+    return list(data.reshape(-1, size_bytes // data.itemsize))
+
+
+def durable_s(policy: str, snapshots: list[np.ndarray], shared: Path) -> float:
+    with scratch(shared) as folder, warmed(POLICIES[policy](folder, CACHE)) as history:
+        began = time.perf_counter()
+        for index, snapshot in enumerate(snapshots):
+            history.put(index, snapshot)
+        history.flush()
+        return time.perf_counter() - began
+
+
+def compare(snapshots: list[np.ndarray], shared: Path) -> Figures:
+    runs = {name: functools.partial(durable_s, name, snapshots, shared) for name in POLICIES}
+    return medians(runs, ROUNDS, FAR)
+
+
+def over_best_fixed(seconds: Figures) -> float:
+    return seconds["ours"] / min(s for name, s in seconds.items() if name != "ours")
+
+
+def mixed_run() -> list[np.ndarray]:
+    """The whole run in order, from empty fields to full ones."""
+    phases = fields()[: len(fields()) // PHASE * PHASE].reshape(-1, PHASE * fields()[0].size)
+    return [s for phase, size in zip(phases, itertools.cycle(SIZES)) for s in cut(phase, size)]
+
+
+def figures() -> Figures:
+    found, ratios, mixed = {}, [], []
+    # From a quarter of the way into the run, where fields pack to about a third.
+    steady = fields()[len(fields()) // 4 :][:32]
+    for rate, count in LINKS.items():
+        with slow_folder(rate) as shared:
+            for size in SIZES:
+                seconds = compare(cut(steady, size) * (count // len(steady)), shared)
+                cell = f"batching_{rate // MB}_{size // KIB}k"
+                found |= {f"{cell}_s_{name}": s for name, s in seconds.items()}
+                ratios.append(over_best_fixed(seconds))
+            seconds = compare(mixed_run(), shared)
+            found |= {f"mixed_{rate // MB}_s_{name}": s for name, s in seconds.items()}
+            mixed.append(1 / over_best_fixed(seconds))
+            found[f"batching_speedup_mixed_{rate // MB}"] = mixed[-1]
+    return found | {"batching_vs_best_fixed": max(ratios), "batching_speedup_mixed": mixed[1]}
