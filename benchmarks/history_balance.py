@@ -46,7 +46,9 @@ def rank_main(source: str, shared: str) -> None:
                 waited_s += time.perf_counter() - began
             meet()
             history.hint(reversed(history))
-            if not all(np.array_equal(history.get(i, drop=True), slabs[i]) for i in reversed(history)):
+            if not all(
+                np.array_equal(history.get(i, drop=True), slabs[i]) for i in reversed(history)
+            ):
                 raise SystemExit("a snapshot came back wrong")
             meet()
         return comm.allreduce(waited_s, MPI.MAX)
@@ -60,7 +62,12 @@ def figures() -> Figures:
     # In a network of its own, since mpirun listens on every address.
     private = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(RANKS)]
-    transport = {"pml": "ob1", "btl": "self,tcp", "btl_tcp_if_include": "lo", "oob_tcp_if_include": "lo"}
+    transport = {
+        "pml": "ob1",
+        "btl": "self,tcp",
+        "btl_tcp_if_include": "lo",
+        "oob_tcp_if_include": "lo",
+    }
     with tempfile.TemporaryDirectory() as home, slow_folder(RATE) as shared:
         np.save(source := Path(home) / "fields.npy", fields()[:SNAPSHOTS])
         done = subprocess.run(

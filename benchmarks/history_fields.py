@@ -66,7 +66,9 @@ def history_with(**methods: Any) -> type[moorage.History]:
 def warmed(history: moorage.History) -> moorage.History:
     """With its flusher up and its cache touched, for figures that are not about the start."""
     engine = history._engine
-    while not engine.outflow.is_up or engine.store.host.touched_bytes < engine.store.host.size_bytes:
+    while (
+        not engine.outflow.is_up or engine.store.host.touched_bytes < engine.store.host.size_bytes
+    ):
         time.sleep(0.005)
     return history
 

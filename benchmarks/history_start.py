@@ -5,7 +5,16 @@ import itertools
 import time
 from pathlib import Path
 
-from history_fields import EVERY, MB, Figures, history_with, medians, new_solver, scratch, slow_folder
+from history_fields import (
+    EVERY,
+    MB,
+    Figures,
+    history_with,
+    medians,
+    new_solver,
+    scratch,
+    slow_folder,
+)
 
 import moorage
 
@@ -35,7 +44,9 @@ def figures() -> Figures:
     with slow_folder(RATE) as shared:
         for count in SNAPSHOTS:
             kinds = ("ours", "first", "never")
-            each = medians({k: functools.partial(blocked_s, k, count, shared) for k in kinds}, ROUNDS)
+            each = medians(
+                {k: functools.partial(blocked_s, k, count, shared) for k in kinds}, ROUNDS
+            )
             found |= {f"start_{count}_s_{kind}": seconds for kind, seconds in each.items()}
             speedups.append(min(each["first"], each["never"]) / each["ours"])
     return found | {"start_speedup": min(speedups)}

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from moorage.checkpoint import providers
 from moorage.checkpoint.attempt import Attempt
 from moorage.checkpoint.background import Background
@@ -19,7 +21,7 @@ from moorage.errors import CheckpointError, MissingSnapshotError
 from moorage.history import journal, values
 from moorage.history.arguments import Options
 from moorage.history.disks import Disk
-from moorage.history.filling import BATCH_BYTES, LINGER_S, Filling
+from moorage.history.filling import BATCH_BYTES, Filling
 from moorage.history.frames import Entry, Form
 from moorage.history.host import Host
 from moorage.history.ledger import Ledger
@@ -69,7 +71,7 @@ class Engine:
         self._options, self._methods, directory = options, methods, options.directory
         self._unwritable = "it was opened with readonly=True" if options.readonly else None
         self.attempt = 0
-        self._ticking = threading.Event()
+        self._is_clerks_turn = False
         self._devices_tried = {""} if options.device_bytes != 0 else None
         # Raises if whoever the job is waiting for will never answer.
         self.check_lenders: Callable[[], None] = lambda: None
@@ -138,47 +140,50 @@ class Engine:
     def _start_threads(self) -> None:
         store = self.store
         touch = functools.partial(self._methods.touch, store.host, lambda: store.is_closed)
-        for name, work in ("toucher", touch), ("clock", self._tick):
-            thread = threading.Thread(target=work, name=f"moorage-{name}", daemon=True)
-            thread.start()
-            self._stack.callback(thread.join, _TIDY_S)
-        self._stack.callback(self._ticking.set)
+        toucher = threading.Thread(target=touch, name="moorage-toucher", daemon=True)
+        toucher.start()
+        self._stack.callback(toucher.join, _TIDY_S)
+        store.clerk.start(self._move_on)
+        self._stack.callback(store.clerk.stop, _TIDY_S)
         self._stack.callback(setattr, store, "is_closed", True)
         if self.attempt:
             self._link.start(self.outflow)
 
     def _wind_clock(self) -> None:
-        if self._needs_clock and not self._ticking.is_set():
-            self._ticking.set()
+        if self._needs_clock and not self._is_clerks_turn:
+            self.store.clerk.ring_later()
 
     @property
     def _needs_clock(self) -> bool:
+        """For what only time brings about: a batch's end, a retry, and a note of the drops."""
         return bool(self._filling.open or self.ledger.has_notes or self.outflow.fault)
 
-    def _tick(self) -> None:
-        """For what only time brings about: a batch's end, a retry, and the drops so far."""
-        store = self.store
-        while self._ticking.wait() and not store.is_closed:
-            time.sleep(LINGER_S)
-            with store.changed:
-                store.advance()
+    def _move_on(self, is_due: bool) -> bool:
+        with self.store.changed:
+            self._is_clerks_turn = True
+            self.store.advance()
+            self._is_clerks_turn = False
+            if is_due:
                 self.outflow.send_notes()
-                if not self._needs_clock and not store.is_closed:
-                    self._ticking.clear()
+            return self._needs_clock
 
     def put(self, key: int, value: Any) -> None:
         self._refuse_if_unwritable()
-        form, part = values.take_apart(value)
         self._prefetch.is_paused = True
+        is_plain = type(value) is np.ndarray and not providers.has_users_providers()
+        if is_plain and self._filling.put_like_last(key, value):
+            return
+        form, part = values.take_apart(value)
         try:
             self._filling.put(key, form, part, self._level_for(form), self.wait_for)
         except OSError as error:
             raise CheckpointError(f"no memory for the history's cache: {error.strerror}") from error
-        self._wind_clock()
 
     def get(self, key: int, out: Any) -> Any:
         entry = self._entry(key)
         form = entry.form
+        if (array := self._reading.read_beside_last(entry, out)) is not None:
+            return array
         try:
             room = values.new_room(form) if out is None else out
             block = providers.block_for(room) if out is None else values.checked_out(form, out)
@@ -198,9 +203,7 @@ class Engine:
             self.ledger.drop(key, entry.serial)
             frames = [row.frame for row in entry.rows]
             store.release(entry)
-            self._wind_clock()
-            if not all(frame.live for frame in frames):
-                store.advance()
+        store.clerk.ring_later() if all(frame.live for frame in frames) else store.clerk.ring()
 
     def hint(self, keys: list[int]) -> None:
         store = self.store

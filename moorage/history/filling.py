@@ -3,24 +3,26 @@
 import itertools
 import time
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from moorage.checkpoint.layout import Part
+from moorage.checkpoint.providers import dtypes
 from moorage.history import values
 from moorage.history.frames import ALIGN_BYTES, DEVICE, Entry, Form, Frame, Row, Stage
 from moorage.history.journal import Stored
 from moorage.history.ledger import Ledger
 from moorage.history.level import Level
 from moorage.history.packing import Packing
-from moorage.history.store import Store
+from moorage.history.store import LINGER_S, Store
 from moorage.policies.history import batching
 from moorage.protocol.history import Extents
 
 # A batch is read back whole, and packs hardly faster for being larger.
 BATCH_BYTES = 256 << 10
-# How long a batch stays open at least. Each frame costs the job's Python some 100 µs.
-LINGER_S = 0.02
 # Of a frame's contents, which must fit in a packet with its extents; and the most a row takes.
 _CONTENTS_BYTES, _ROW_BYTES = 12 << 10, 72
 
@@ -39,7 +41,29 @@ class Filling:
         self._is_copying = False
         self._room_bytes = self._contents_bytes = 0
         self._forms: set[Form] = set()
+        # Of an array in the open frame.
+        self._last_form: Form | None = None
+        self._last_kind: object = None
         self._opened_at = self._sealed_at = time.monotonic()
+
+    def put_like_last(self, key: int, array: NDArray[Any]) -> bool:
+        """The quick way, for a small array like the last one. False if it needs the other."""
+        store, host = self._store, self._store.host
+        with store.changed:
+            frame, form = self.open, self._last_form
+            if not frame or not form or (array.dtype, array.shape) != self._last_kind:
+                return False
+            (origin, room_bytes), at = frame.copies[host][0], frame.raw_bytes
+            # The one that fills a batch goes the other way, which seals it.
+            if not self._has_room(form, 2 * form.size_bytes, min(room_bytes, self._room_bytes)):
+                return False
+            if origin + room_bytes > host.touched_bytes:
+                return False
+            np.ndarray(form.shape, array.dtype, host.pages.memory, origin + at)[...] = array
+            entry = Entry(key, next(self._serials), form)
+            self._add(Row(entry, frame, 0, at, form.size_bytes))
+            self._publish(entry)
+        return True
 
     def put(self, key: int, form: Form, part: Part, level: Level, wait: Wait) -> None:
         """Without the lock. If it fails, an earlier snapshot of that key still stands."""
@@ -59,13 +83,14 @@ class Filling:
                 with store.changed:
                     self._add(Row(entry, frame, start, at, count))
                     if (start := start + count) == form.size_bytes:
-                        entry.older = store.entries.pop(key, None)
-                        store.entries[key] = entry
-                        store.order.note_put(entry)
+                        self._publish(entry)
+                        if form.kind == "ndarray" and form.size_bytes:
+                            self._last_form = form
+                            self._last_kind = dtypes.read_numpy(form.dtype), form.shape
                     # Rather than leave it open for a snapshot that will not fit.
-                    if frame.raw_bytes + max(count, 1) > self._room_bytes:
+                    if is_full := frame.raw_bytes + max(count, 1) > self._room_bytes:
                         self.seal()
-                        store.advance()
+                store.clerk.ring() if is_full else store.clerk.ring_later()
                 if start == form.size_bytes:
                     return
         except BaseException:
@@ -73,18 +98,16 @@ class Filling:
                 self._is_copying = False
                 if store.entries.get(key) is not entry:
                     store.release(entry)
+            store.clerk.ring()
             raise
 
     def _frame_for(self, form: Form, left_bytes: int, level: Level, wait: Wait) -> Frame:
         store, frame = self._store, self.open
         if frame:
-            new_bytes = 0 if form in self._forms else len(msgspec.json.encode(form))
-            is_described = self._contents_bytes + _ROW_BYTES + new_bytes <= _CONTENTS_BYTES
-            fits = frame.raw_bytes + left_bytes <= self._room_bytes
-            if fits and is_described and level in frame.copies:
+            if level in frame.copies and self._has_room(form, left_bytes, self._room_bytes):
                 return frame
             self.seal()
-            store.advance()
+            store.clerk.ring()
         size_bytes = min(store.frame_bytes, max(_aligned(left_bytes), self._batch_bytes))
         extents = level.reserve(size_bytes)
         if not extents:
@@ -100,10 +123,26 @@ class Filling:
         self._opened_at = time.monotonic()
         return frame
 
+    def _has_room(self, form: Form, size_bytes: int, room_bytes: int) -> bool:
+        assert self.open
+        is_known = form is self._last_form or form in self._forms
+        described_bytes = _ROW_BYTES + (0 if is_known else len(msgspec.json.encode(form)))
+        return (
+            self.open.raw_bytes + _aligned(size_bytes) <= room_bytes
+            and self._contents_bytes + described_bytes <= _CONTENTS_BYTES
+        )
+
+    def _publish(self, entry: Entry) -> None:
+        store = self._store
+        entry.older = store.entries.pop(entry.key, None)
+        store.entries[entry.key] = entry
+        if store.order.note_put(entry) and entry.rows[1:]:
+            store.reconsider(row.frame for row in entry.rows)
+
     def _add(self, row: Row) -> None:
         frame, form = row.frame, row.entry.form
         self._is_copying = False
-        if form not in self._forms:
+        if form is not self._last_form and form not in self._forms:
             self._forms.add(form)
             self._contents_bytes += len(msgspec.json.encode(form))
         self._contents_bytes += _ROW_BYTES
@@ -123,7 +162,8 @@ class Filling:
             self.seal()
 
     def seal(self) -> None:
-        store, frame, self.open = self._store, self.open, None
+        store, frame = self._store, self.open
+        self.open = self._last_form = None
         if not frame:
             return
         now, (level,) = time.monotonic(), frame.copies

@@ -35,17 +35,23 @@ class Order:
                     changed.add(row.frame)
         return changed
 
-    def note_put(self, entry: Entry) -> None:
+    def note_put(self, entry: Entry) -> bool:
+        """Whether the hint names it."""
         if places := self._places.get(entry.key):
             for row in entry.rows:
                 row.frame.uses = sorted(row.frame.uses + places)
-                self.note_missing(row.frame)
+                # The first pieces of a large one may have left the cache already.
+                if entry.rows[1:]:
+                    self.note_missing(row.frame)
+        return bool(places)
 
     def note_read(self, key: int) -> set[Frame] | None:
         """One read out of turn moves nothing, so a hint survives a look elsewhere."""
-        cursor, places = self.cursor, self._places.get(key, [])
+        cursor = self.cursor
         if cursor < len(self.keys) and self.keys[cursor] == key:
             self.cursor, self._stray = cursor + 1, []
+            return None
+        if not (places := self._places.get(key)):
             return None
         first = bisect.bisect_left(places, cursor)
         near = places[first : first + _NEAR] + places[max(0, first - _NEAR) : first][::-1]

@@ -1,7 +1,7 @@
 """Frames in the host cache wait here until the policy sends them raw or has them packed."""
 
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
 
@@ -24,6 +24,7 @@ class Packing:
         """With no `choose`, all goes raw."""
         self._store, self._outflow, self._worker, self._choose = store, outflow, worker, choose
         self._pending: OrderedDict[Frame, None] = OrderedDict()
+        self._unseen: deque[Frame] = deque()
         self._pending_bytes = self._packing_bytes = 0
         self._free_at: float | None = None
         self._calibration = codec.Calibration()
@@ -41,13 +42,9 @@ class Packing:
         self._choose = None
 
     def add(self, frame: Frame) -> None:
-        # What will never be packed need not wait behind what will.
-        is_queued = self._pending and not self._is_held
-        if not self._choose or (is_queued and self._ratio(frame) > batching.INCOMPRESSIBLE):
-            self._pass_on(frame)
-        else:
-            frame.stage, self._pending[frame] = Stage.PENDING, None
-            self._pending_bytes += frame.raw_bytes
+        frame.stage, self._pending[frame] = Stage.PENDING, None
+        self._pending_bytes += frame.raw_bytes
+        self._unseen.append(frame)
 
     def bury(self, frame: Frame) -> None:
         if frame.stage is Stage.PENDING:
@@ -60,7 +57,18 @@ class Packing:
         return not (self._outflow.is_up or store.job_waits or store.free_share < 0.5)
 
     def advance(self) -> None:
-        while self._pending and not self._is_held:
+        if self._is_held:
+            return
+        self._decide_in_turn()
+        # What will never be packed need not wait behind what will.
+        while self._unseen:
+            frame = self._unseen.popleft()
+            if frame in self._pending and self._ratio(frame) > batching.INCOMPRESSIBLE:
+                self._take(frame)
+                self._pass_on(frame)
+
+    def _decide_in_turn(self) -> None:
+        while self._pending:
             frame = next(iter(self._pending))
             choice, model = self._decide(frame)
             if choice == "wait" or (model and choice == "compress" and self._free_at):

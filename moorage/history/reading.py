@@ -2,9 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from moorage.checkpoint.direct import aligned_room
 from moorage.checkpoint.frames import blocks
+from moorage.checkpoint.providers import dtypes
 from moorage.checkpoint.providers.contract import Block, Bytes
 from moorage.errors import CheckpointError
 from moorage.history.frames import DEVICE, HOST, Entry, Frame, Stage
@@ -20,51 +25,81 @@ class Reading:
     def __init__(self, store: Store, sources: Sources, prefetch: Prefetch) -> None:
         self._store, self._sources, self._prefetch = store, sources, prefetch
         self._last: Frame | None = None
+        self._pinned: Frame | None = None
+        self._outdated: Frame | None = None
+
+    def read_beside_last(self, entry: Entry, out: Any) -> NDArray[Any] | None:
+        """The quick way, for an array in the batch that was read last. None if it needs the other."""
+        store, form, (_, frame, _, at, size_bytes) = self._store, entry.form, entry.rows[0]
+        if frame is not self._last or form.kind != "ndarray" or entry.rows[1:]:
+            return None
+        dtype = dtypes.read_numpy(form.dtype)
+        if out is None:
+            out = np.empty(form.shape, dtype)
+        if type(out) is not np.ndarray or not out.flags.writeable:
+            return None
+        if (out.dtype, out.shape, out.nbytes) != (dtype, form.shape, size_bytes):
+            return None
+        with store.changed:
+            memory: Bytes | memoryview | None = store.loose.get(frame)
+            if memory is None:
+                extents = frame.copies.get(store.host)
+                if frame.is_packed or not extents or at + size_bytes > extents[0][1]:
+                    return None
+                memory, at = store.host.pages.memory, extents[0][0] + at
+            out[...] = np.ndarray(form.shape, dtype, memory, at)
+            self._note_read(entry.key)
+            # Its standing is brought up to date when the job moves on.
+            self._outdated = frame
+        return out
+
+    def _note_read(self, key: int) -> None:
+        if (moved := self._store.order.note_read(key)) or self._prefetch.is_paused:
+            self._store.reconsider(moved or ())
+            self._prefetch.is_paused, self._last = False, None
+            self._store.clerk.ring()
 
     def read(self, entry: Entry, block: Block) -> None:
         """Without the lock."""
         store, prefetch = self._store, self._prefetch
-        frames = [row.frame for row in entry.rows]
         try:
             with store.changed:
-                moved = store.order.note_read(entry.key)
-                prefetch.reading.extend(frames)
-                for frame in frames:
-                    frame.is_wanted = True
-                store.reconsider([*frames[1:], *(moved or ())])
-                if moved or prefetch.is_paused:
-                    prefetch.is_paused, self._last = False, None
+                self._note_read(entry.key)
+                for row in entry.rows:
+                    prefetch.reading.append(row.frame)
+                    row.frame.is_wanted = True
+                if entry.rows[1:]:
+                    store.reconsider(prefetch.reading)
+                if outdated := self._outdated:
+                    self._outdated = None
+                    store.reconsider((outdated,))
             for _, frame, start, at, size_bytes in entry.rows:
                 with store.changed:
+                    self._pinned = frame
                     store.pin(frame)
-                try:
-                    with store.changed:
-                        # Within a batch, nothing changes for prefetch.
-                        if frame is not self._last:
-                            self._last = frame
-                            prefetch.advance()
-                        source = self._find(frame, entry.key)
-                    if isinstance(source, Level):
-                        source.read(frame.copies[source], at, block, start, size_bytes)
-                    else:
-                        copy_into(block, start, source[at : at + size_bytes].data)
-                finally:
-                    with store.changed:
-                        self._leave(frame)
-        finally:
-            if prefetch.reading:
+                    source = self._find(frame, entry.key)
+                if isinstance(source, Level):
+                    source.read(frame.copies[source], at, block, start, size_bytes)
+                else:
+                    copy_into(block, start, source[at : at + size_bytes].data)
                 with store.changed:
-                    prefetch.reading.clear()
-                    for frame in frames:
-                        frame.is_wanted = False
-                    store.reconsider(frames)
+                    self._leave()
+                # Within a batch, nothing changes for prefetch.
+                if frame is not self._last and (store.order.keys or prefetch.reading):
+                    store.clerk.ring()
+                self._last = frame
+        except BaseException:
+            with store.changed:
+                while prefetch.reading:
+                    self._leave()
+            raise
 
-    def _leave(self, frame: Frame) -> None:
-        store = self._store
-        self._prefetch.reading.popleft()
+    def _leave(self) -> None:
+        store, frame = self._store, self._prefetch.reading.popleft()
         frame.is_wanted = False
         store.note_use(frame)
-        store.unpin(frame)
+        pinned, self._pinned = self._pinned, None
+        store.unpin(frame) if pinned else store.reconsider((frame,))
         if frame.stage is Stage.AWAY:  # The packer may be waiting for it.
             store.changed.notify_all()
 
@@ -77,6 +112,8 @@ class Reading:
                 return raw
             if host in frame.copies and not frame.is_packed:
                 return host
+            # The job waits in any case, so the clerk need not be woken for this.
+            self._prefetch.advance()
             if frame.fetching - {DEVICE}:
                 store.changed.wait()
             elif host in frame.copies:

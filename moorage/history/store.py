@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from moorage.checkpoint.pool import BLOCK_BYTES
 from moorage.checkpoint.providers.contract import Bytes
+from moorage.history.clerk import Clerk
 from moorage.history.disks import Disk
 from moorage.history.frames import Entry, Frame, Stage
 from moorage.history.host import Host
@@ -19,13 +20,16 @@ if TYPE_CHECKING:
 # Large enough that a frame's bookkeeping costs little beside its copy, and small enough that it
 # is packed within the CPU's cache.
 _FRAME_BYTES = 2 << 20
+# How long a batch stays open at least. Each frame costs the job's Python some 100 µs.
+LINGER_S = 0.02
 
 
 class Store:
-    """Methods need `changed` held. Whoever changes something calls `advance` before letting go."""
+    """Methods need `changed` held. Whoever changes something calls `advance`, or rings the clerk."""
 
     def __init__(self, cache_bytes: int, entries: dict[int, Entry]) -> None:
         self.changed = threading.Condition()
+        self.clerk = Clerk(LINGER_S)
         self.entries = entries
         self.order = Order(entries)
         self.host = Host(cache_bytes, self.order, self.changed)

@@ -44,6 +44,7 @@ def test_with_a_hint_the_job_fetches_nothing_and_nothing_is_fetched_twice(
         history.hint(order)
         wait_for(lambda: cached(history) == set(order[:16]), "the first 16")
         for index in order:
+            wait_for(lambda index=index: index in cached(history), "the next")
             assert same(history.get(index), noise(index))
     assert COUNT - 16 <= len(loads) <= COUNT
     assert {thread for _, thread in loads} == {"moorage-prefetch"}

@@ -66,6 +66,8 @@ def test_the_node_daemons_flusher_finishes_what_a_killed_job_gave_it(folder, sta
             time.sleep(0.01)
         for index in range(1, 9):
             history.put(index, np.full(1 << 13, index))
+        while len(history._engine.outflow._sent) < 8:
+            time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
         """,
         folder,
