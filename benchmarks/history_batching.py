@@ -31,8 +31,8 @@ ROUNDS, FAR = 5, 1.4
 POLICIES = {
     "ours": moorage.History,
     "raw": functools.partial(moorage.History, compress=False),
-    "now": history_with(choose=lambda load, model: "compress", batch_bytes=0),
-    "batch": history_with(choose=lambda load, model: "compress", batch_bytes=2 * MIB),
+    "now": history_with(choose=lambda load, model: "compress", batches=False),
+    "batch": history_with(choose=lambda load, model: "compress"),
 }
 
 

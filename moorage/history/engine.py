@@ -18,10 +18,10 @@ from moorage.checkpoint.launch import current_umask
 from moorage.checkpoint.log import say
 from moorage.checkpoint.providers.dtypes import UnsupportedError
 from moorage.errors import CheckpointError, MissingSnapshotError
-from moorage.history import journal, values
+from moorage.history import journal, splitting, values
 from moorage.history.arguments import Options
 from moorage.history.disks import Disk
-from moorage.history.filling import BATCH_BYTES, Filling
+from moorage.history.filling import Filling
 from moorage.history.frames import Entry, Form
 from moorage.history.host import Host
 from moorage.history.ledger import Ledger
@@ -60,7 +60,7 @@ class Methods(NamedTuple):
     """What benchmarks swap for their peers, and tests for a device's stand-in."""
 
     choose: Chooser = batching.choose
-    batch_bytes: int = BATCH_BYTES
+    batches: bool = True
     touch: Callable[[Host, Callable[[], bool]], None] = Host.touch_all
     driver_for: "Callable[[Form], Cuda | None]" = _cuda_for
 
@@ -127,10 +127,11 @@ class Engine:
         self.outflow = Outflow(store, self.ledger, self._link, options.directory)
         choose = methods.choose if options.compress else None
         self.packing = Packing(store, self.outflow, self._codec, choose)
-        self._filling = Filling(store, self.ledger, self.packing, stored, methods.batch_bytes)
+        self._filling = Filling(store, self.ledger, self.packing, stored, batches=methods.batches)
         self.sources = Sources(store, folder)
         self._stack.callback(self.sources.close)
-        self._prefetch = Prefetch(store, self.sources, self._codec)
+        split = functools.partial(splitting.split, store, self.ledger)
+        self._prefetch = Prefetch(store, self.sources, self._codec, split)
         self._stack.callback(self._prefetch.close, _TIDY_S)
         self._reading = Reading(store, self.sources, self._prefetch)
         parts = self._filling, self.packing, self.outflow, self._prefetch

@@ -3,12 +3,13 @@
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from moorage.checkpoint.frames.blocks import padded
 from moorage.checkpoint.layout import Part
 from moorage.checkpoint.providers import dtypes
 from moorage.history import values
@@ -21,49 +22,69 @@ from moorage.history.store import LINGER_S, Store
 from moorage.policies.history import batching
 from moorage.protocol.history import Extents
 
-# A batch is read back whole, and packs hardly faster for being larger.
-BATCH_BYTES = 256 << 10
-# Of a frame's contents, which must fit in a packet with its extents; and the most a row takes.
-_CONTENTS_BYTES, _ROW_BYTES = 12 << 10, 72
+# A batch can be read back in parts of at least this size.
+_PART_BYTES = 64 << 10
+# Of a frame's contents, which must fit in a packet with its extents and its parts; and the most
+# that a row takes of them, without and with its long numbers.
+_CONTENTS_BYTES, _ROW_BYTES, _MOST_ROW_BYTES = 11 << 10, 26, 80
 
 Wait = Callable[[Callable[[], Extents | None]], Extents]
 
 
+class _Run(NamedTuple):
+    """Arrays of one form in the open frame. `slots` has a view at each place for one."""
+
+    form: Form
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    slots: NDArray[Any]
+    last_at: int
+
+
 class Filling:
     def __init__(
-        self, store: Store, ledger: Ledger, packing: Packing, stored: Stored, batch_bytes: int
+        self, store: Store, ledger: Ledger, packing: Packing, stored: Stored, *, batches: bool
     ) -> None:
         self._store, self._ledger, self._packing = store, ledger, packing
         self._numbers = itertools.count(stored.next_frame)
         self._serials = itertools.count(stored.next_serial)
-        self._batch_bytes = min(batch_bytes, store.frame_bytes)
+        # Snapshots below this size share frames.
+        self._small_bytes = store.frame_bytes // 4 if batches else 0
         self.open: Frame | None = None
         self._is_copying = False
-        self._room_bytes = self._contents_bytes = 0
+        self._room_bytes = self._contents_bytes = self._part_start = 0
         self._forms: set[Form] = set()
-        # Of an array in the open frame.
-        self._last_form: Form | None = None
-        self._last_kind: object = None
-        self._opened_at = self._sealed_at = time.monotonic()
+        self._run: _Run | None = None
+        self._opened_at = self._sealed_at = 0.0
 
     def put_like_last(self, key: int, array: NDArray[Any]) -> bool:
         """The quick way, for a small array like the last one. False if it needs the other."""
-        store, host = self._store, self._store.host
-        with store.changed:
-            frame, form = self.open, self._last_form
-            if not frame or not form or (array.dtype, array.shape) != self._last_kind:
+        with self._store.lock:
+            frame, run = self.open, self._run
+            if not frame or not run or array.shape != run.shape or array.dtype != run.dtype:
                 return False
-            (origin, room_bytes), at = frame.copies[host][0], frame.raw_bytes
-            # The one that fills a batch goes the other way, which seals it.
-            if not self._has_room(form, 2 * form.size_bytes, min(room_bytes, self._room_bytes)):
+            at, form = frame.raw_bytes, run.form
+            if at > run.last_at or self._contents_bytes > _CONTENTS_BYTES - _MOST_ROW_BYTES:
                 return False
-            if origin + room_bytes > host.touched_bytes:
-                return False
-            np.ndarray(form.shape, array.dtype, host.pages.memory, origin + at)[...] = array
+            run.slots[at // ALIGN_BYTES] = array
             entry = Entry(key, next(self._serials), form)
             self._add(Row(entry, frame, 0, at, form.size_bytes))
             self._publish(entry)
         return True
+
+    def _run_of(self, form: Form, frame: Frame) -> "_Run | None":
+        host = self._store.host
+        if form.kind != "ndarray" or not form.size_bytes or not 0 < len(form.shape) < 32:
+            return None
+        origin, room_bytes = frame.copies[host][0]
+        # The one that fills the batch goes the other way, which seals it.
+        last_at = min(room_bytes, self._room_bytes) - 2 * _aligned(form.size_bytes)
+        if last_at < 0 or origin + room_bytes > host.touched_bytes:
+            return None
+        first = np.ndarray(form.shape, dtypes.read_numpy(form.dtype), host.pages.memory, origin)
+        shape, strides = (last_at // ALIGN_BYTES + 1, *form.shape), (ALIGN_BYTES, *first.strides)
+        slots = np.ndarray(shape, first.dtype, host.pages.memory, origin, strides)
+        return _Run(form, form.shape, first.dtype, slots, last_at)
 
     def put(self, key: int, form: Form, part: Part, level: Level, wait: Wait) -> None:
         """Without the lock. If it fails, an earlier snapshot of that key still stands."""
@@ -81,15 +102,18 @@ class Filling:
                     level.write(extents, offset, block, first, size_bytes)
                     offset += size_bytes
                 with store.changed:
+                    self._is_copying = False
+                    if form not in self._forms:
+                        self._forms.add(form)
+                        self._contents_bytes += len(msgspec.json.encode(form))
                     self._add(Row(entry, frame, start, at, count))
                     if (start := start + count) == form.size_bytes:
                         self._publish(entry)
-                        if form.kind == "ndarray" and form.size_bytes:
-                            self._last_form = form
-                            self._last_kind = dtypes.read_numpy(form.dtype), form.shape
                     # Rather than leave it open for a snapshot that will not fit.
                     if is_full := frame.raw_bytes + max(count, 1) > self._room_bytes:
                         self.seal()
+                    elif len(frame.rows) > 1 and frame.rows[-2].entry.form == form:
+                        self._run = self._run_of(form, frame)
                 store.clerk.ring() if is_full else store.clerk.ring_later()
                 if start == form.size_bytes:
                     return
@@ -104,11 +128,12 @@ class Filling:
     def _frame_for(self, form: Form, left_bytes: int, level: Level, wait: Wait) -> Frame:
         store, frame = self._store, self.open
         if frame:
-            if level in frame.copies and self._has_room(form, left_bytes, self._room_bytes):
+            if level in frame.copies and self._has_room(frame, form, left_bytes):
                 return frame
             self.seal()
             store.clerk.ring()
-        size_bytes = min(store.frame_bytes, max(_aligned(left_bytes), self._batch_bytes))
+        is_small = left_bytes < self._small_bytes
+        size_bytes = store.frame_bytes if is_small else min(store.frame_bytes, _aligned(left_bytes))
         extents = level.reserve(size_bytes)
         if not extents:
             began = time.monotonic()
@@ -119,17 +144,17 @@ class Filling:
         frame.width, frame.on_device = values.width_of(form), level.depth == DEVICE
         self._ledger.open(frame)
         store.install(level, frame, extents)
-        self._room_bytes, self._contents_bytes, self._forms = size_bytes, 0, set()
+        self._room_bytes, self._forms = size_bytes, set()
+        self._contents_bytes = self._part_start = 0
         self._opened_at = time.monotonic()
+        self._sealed_at = self._sealed_at or self._opened_at
         return frame
 
-    def _has_room(self, form: Form, size_bytes: int, room_bytes: int) -> bool:
-        assert self.open
-        is_known = form is self._last_form or form in self._forms
-        described_bytes = _ROW_BYTES + (0 if is_known else len(msgspec.json.encode(form)))
+    def _has_room(self, frame: Frame, form: Form, size_bytes: int) -> bool:
+        described_bytes = 0 if form in self._forms else len(msgspec.json.encode(form))
         return (
-            self.open.raw_bytes + _aligned(size_bytes) <= room_bytes
-            and self._contents_bytes + described_bytes <= _CONTENTS_BYTES
+            frame.raw_bytes + _aligned(size_bytes) <= self._room_bytes
+            and self._contents_bytes + described_bytes + _MOST_ROW_BYTES <= _CONTENTS_BYTES
         )
 
     def _publish(self, entry: Entry) -> None:
@@ -140,16 +165,17 @@ class Filling:
             store.reconsider(row.frame for row in entry.rows)
 
     def _add(self, row: Row) -> None:
-        frame, form = row.frame, row.entry.form
-        self._is_copying = False
-        if form is not self._last_form and form not in self._forms:
-            self._forms.add(form)
-            self._contents_bytes += len(msgspec.json.encode(form))
-        self._contents_bytes += _ROW_BYTES
+        entry, frame, start, at, size_bytes = row
+        self._contents_bytes += _ROW_BYTES + len(f"{entry.key}{entry.serial}{start}")
         frame.rows.append(row)
-        row.entry.rows.append(row)
+        entry.rows.append(row)
         frame.live += 1
-        frame.raw_bytes = frame.stored_bytes = row.at + _aligned(row.size_bytes)
+        end = at + (size_bytes + -size_bytes % ALIGN_BYTES or ALIGN_BYTES)
+        if end - self._part_start >= _PART_BYTES and padded(end) < self._room_bytes:
+            end = padded(end)
+            frame.parts.append((end - self._part_start,) * 2)
+            self._part_start = end
+        frame.raw_bytes = frame.stored_bytes = end
 
     def advance(self) -> None:
         if not self.open or self._is_copying:
@@ -163,12 +189,16 @@ class Filling:
 
     def seal(self) -> None:
         store, frame = self._store, self.open
-        self.open = self._last_form = None
+        self.open = self._run = None
         if not frame:
             return
         now, (level,) = time.monotonic(), frame.copies
-        self._packing.pace_s_per_byte = (now - self._sealed_at) / max(1, frame.raw_bytes)
+        self._packing.note_pace(frame.raw_bytes, now - self._sealed_at)
         self._sealed_at = now
+        if frame.raw_bytes > self._part_start:
+            frame.parts.append((frame.raw_bytes - self._part_start,) * 2)
+        if len(frame.parts) == 1:
+            frame.parts = []
         level.trim(frame, frame.raw_bytes)
         store.note_use(frame)
         if not frame.live:

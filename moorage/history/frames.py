@@ -77,7 +77,7 @@ class Frame:
         "number",
         "on_device",
         "owner",
-        "pins",
+        "parts", "pins",
         "place",
         "ratio",
         "raw_bytes",
@@ -97,9 +97,11 @@ class Frame:
         # How many of the rows still count.
         self.live = 0
         self.raw_bytes = self.stored_bytes = 0
+        # A batch's, raw and stored, if it has several. Each holds whole rows, in whole blocks.
+        self.parts: list[tuple[int, int]] = []
         # The size of its numbers, and what a sample of it packs to.
         self.width = 1
-        self.ratio: float | None = None
+        self.ratio = 1.0
         # A device holds it raw, and every other level as it is stored.
         self.is_packed = self.on_device = False
         self.copies: dict[Level, Extents] = {}

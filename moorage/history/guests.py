@@ -48,7 +48,7 @@ class Guests:
                 self._say(owner, post.Declined(lend.number))
                 return
             frame = self._frames[owner, lend.number] = Frame(lend.number, Stage.READY, HOST)
-            frame.owner, frame.live = (owner, lend.attempt), 1
+            frame.owner, frame.live, frame.parts = (owner, lend.attempt), 1, lend.parts
             frame.raw_bytes = frame.stored_bytes = lend.size_bytes
             self._unflushed.add(frame)
             self.unflushed_bytes += lend.size_bytes

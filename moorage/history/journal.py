@@ -37,6 +37,8 @@ class Contents(msgspec.Struct):
     forms: list[Form]
     # Key, serial number, form, start in the snapshot, start in the frame, and size.
     rows: list[tuple[int, int, Count, Count, Count, Count]]
+    # The raw and the stored size of each, if it has several.
+    parts: list[tuple[Count, Count]]
 
 
 class Stored(NamedTuple):
@@ -52,7 +54,8 @@ def contents_of(frame: Frame) -> msgspec.Raw:
         (entry.key, entry.serial, forms.setdefault(entry.form, len(forms)), start, at, size)
         for entry, _, start, at, size in frame.rows
     ]
-    contents = Contents(frame.raw_bytes, frame.width * frame.is_packed, list(forms), rows)
+    width = frame.width * frame.is_packed
+    contents = Contents(frame.raw_bytes, width, list(forms), rows, frame.parts)
     return msgspec.Raw(msgspec.json.encode(contents))
 
 
@@ -143,7 +146,7 @@ def _frame(record: Record, versions: dict[int, Entry]) -> Frame:
     frame = Frame(record.number, Stage.DURABLE, DURABLE)
     frame.place, frame.xxh3 = record.place, record.place.xxh3
     frame.is_packed, frame.width = bool(contents.width), contents.width or 1
-    frame.stored_bytes = record.place.size_bytes
+    frame.stored_bytes, frame.parts = record.place.size_bytes, contents.parts
     frame.raw_bytes = contents.raw_bytes if frame.is_packed else frame.stored_bytes
     for key, serial, form, start, at, size_bytes in contents.rows:
         entry = versions.setdefault(serial, Entry(key, serial, contents.forms[form]))

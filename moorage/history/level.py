@@ -79,9 +79,13 @@ class Level:
         return chosen is not None
 
     def remove(self, frame: Frame) -> None:
-        self._forget(frame)
-        self.space.give(frame.copies.pop(self))
+        self.space.give(self.hand_over(frame))
         self._order.note_missing(frame)
+
+    def hand_over(self, frame: Frame) -> Extents:
+        """Its room, which stays taken."""
+        self._forget(frame)
+        return frame.copies.pop(self)
 
     def trim(self, frame: Frame, size_bytes: int) -> None:
         """Give back what lies beyond that size."""

@@ -60,7 +60,9 @@ class Loans:
                 self._leaving[frame.number] = frame, time.monotonic()
             views = host.views(frame.copies[host], frame.stored_bytes)
             frame.xxh3 = blocks.checksum(views, frame.stored_bytes)
-            lend = post.Lend(frame.number, self._attempt, frame.stored_bytes, frame.xxh3)
+            lend = post.Lend(
+                frame.number, self._attempt, frame.stored_bytes, frame.xxh3, frame.parts
+            )
             self._mail.send(lender, lend, views)
             size_bytes -= blocks.padded(frame.stored_bytes)
 

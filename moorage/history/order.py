@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Mapping
 
 from moorage.history.frames import DURABLE, Entry, Frame
+from moorage.policies.history import eviction
 from moorage.policies.history.eviction import NEVER, NOW
 
 # Two reads so close together in the hint show that the job has moved there.
@@ -44,6 +45,14 @@ class Order:
                 if entry.rows[1:]:
                     self.note_missing(row.frame)
         return bool(places)
+
+    def note_new(self, frame: Frame) -> None:
+        frame.uses = sorted(at for row in frame.rows for at in self._places.get(row.entry.key, ()))
+
+    def is_scattered(self, frame: Frame) -> bool:
+        """Whether the hint has its snapshots read apart."""
+        first = bisect.bisect_left(frame.uses, self.cursor)
+        return eviction.is_scattered(frame.uses[first : first + frame.live], frame.live)
 
     def note_read(self, key: int) -> set[Frame] | None:
         """One read out of turn moves nothing, so a hint survives a look elsewhere."""

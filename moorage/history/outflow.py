@@ -18,11 +18,10 @@ from moorage.history.store import Store
 from moorage.protocol import history as wire
 from moorage.units import printable
 
-# Until the link has been measured. Low, so that early data waits for the packer if in doubt.
-_FIRST_S_PER_BYTE = 1 / 200e6
-# A smaller write tells of the link's latency more than of its rate.
-_TELLING_BYTES = 128 << 10
-_MEMORY_BYTES = 16 << 20
+# Until the link has been measured. Slow, since a frame that goes raw in error costs the more.
+_FIRST_S, _FIRST_BYTES = 4096 / 20e6, 4096.0
+# A measurement fades over so many bytes, or so much time at work.
+_MEMORY_BYTES, _MEMORY_S = 16 << 20, 0.25
 _RETRY_S = 1.0
 # Half of the time for which the flusher then hurries.
 _HURRY_S = 0.05
@@ -46,7 +45,7 @@ class Outflow:
         self._sent: dict[int, _Sent] = {}
         self._unwritten_bytes = self._staging_bytes = 0
         self._written_at = 0.0
-        self._link_s, self._link_bytes = _FIRST_S_PER_BYTE * _TELLING_BYTES, float(_TELLING_BYTES)
+        self._link_s, self._link_bytes = _FIRST_S, _FIRST_BYTES
         # With a bound on what the flusher has of the cache, the rest can still go to a lender.
         self.window_bytes: int | None = None
         self.on_guest: Callable[[Frame, str | None], None] = lambda frame, fault: None
@@ -125,6 +124,7 @@ class Outflow:
                 xxh3=frame.xxh3,
                 number=frame.number,
                 contents=_NO_CONTENTS if frame.owner else contents_of(frame),
+                parts=tuple(size_bytes for _, size_bytes in frame.parts),
                 owner=frame.owner,
             )
         )
@@ -211,8 +211,8 @@ class Outflow:
         for ticket in tickets:
             if sent := self._sent.get(ticket):
                 self._note_written(sent)
-        if size_bytes >= min(_TELLING_BYTES, self._store.frame_bytes):
-            kept = max(0.0, 1 - size_bytes / _MEMORY_BYTES)
+        if size_bytes:
+            kept = max(0.0, 1 - size_bytes / _MEMORY_BYTES - took_s / _MEMORY_S)
             self._link_s = self._link_s * kept + took_s
             self._link_bytes = self._link_bytes * kept + size_bytes
 

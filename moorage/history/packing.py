@@ -1,12 +1,12 @@
 """Frames in the host cache wait here until the policy sends them raw or has them packed."""
 
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
 from moorage.checkpoint.background import Background
-from moorage.checkpoint.frames.blocks import padded
+from moorage.checkpoint.frames.blocks import padded, within
 from moorage.history import codec
 from moorage.history.frames import Frame, Stage
 from moorage.history.outflow import Outflow
@@ -15,6 +15,7 @@ from moorage.policies.history import batching
 from moorage.policies.history.batching import Choice, Load, Model
 
 Chooser = Callable[[Load, Model], Choice]
+_PACKED_PART_BYTES = 128 << 10
 
 
 class Packing:
@@ -23,28 +24,35 @@ class Packing:
     ) -> None:
         """With no `choose`, all goes raw."""
         self._store, self._outflow, self._worker, self._choose = store, outflow, worker, choose
+        # Before they are sampled; and after, all together and by how well they pack.
+        self._unseen: OrderedDict[Frame, None] = OrderedDict()
         self._pending: OrderedDict[Frame, None] = OrderedDict()
-        self._unseen: deque[Frame] = deque()
-        self._pending_bytes = self._packing_bytes = 0
+        self._bands = [OrderedDict[Frame, None]() for _ in range(codec.BANDS)]
+        self._band_bytes = [0] * codec.BANDS
+        self._unsent_bytes = self._packed_bytes = self._packing_bytes = 0
         self._free_at: float | None = None
         self._calibration = codec.Calibration()
-        self.pace_s_per_byte = 0.0
+        self._pace_s_per_byte = 0.0
         self.lenders_have_room = False
         self.raw_bytes = self.stored_bytes = 0
 
     @property
     def backlog_s(self) -> float:
         """Until a frame that came now would have its turn."""
-        unsent_s = self._pending_bytes * self._outflow.link_s_per_byte
+        unsent_s = self._unsent_bytes * self._outflow.link_s_per_byte
         return self._outflow.backlog_s + unsent_s
+
+    def note_pace(self, size_bytes: int, took_s: float) -> None:
+        """A pause says little of the burst that follows it, so it counts only so far."""
+        found, was = took_s / max(1, size_bytes), self._pace_s_per_byte
+        self._pace_s_per_byte += (min(found, 4 * was or found) - was) / 4
 
     def stop_packing(self) -> None:
         self._choose = None
 
     def add(self, frame: Frame) -> None:
-        frame.stage, self._pending[frame] = Stage.PENDING, None
-        self._pending_bytes += frame.raw_bytes
-        self._unseen.append(frame)
+        frame.stage, self._unseen[frame] = Stage.PENDING, None
+        self._unsent_bytes += frame.raw_bytes
 
     def bury(self, frame: Frame) -> None:
         if frame.stage is Stage.PENDING:
@@ -59,63 +67,70 @@ class Packing:
     def advance(self) -> None:
         if self._is_held:
             return
-        self._decide_in_turn()
-        # What will never be packed need not wait behind what will.
         while self._unseen:
-            frame = self._unseen.popleft()
-            if frame in self._pending and self._ratio(frame) > batching.INCOMPRESSIBLE:
-                self._take(frame)
-                self._pass_on(frame)
-
-    def _decide_in_turn(self) -> None:
+            self._look_at(next(iter(self._unseen)))
+        # The packer takes the oldest, and the link whichever packs worst.
         while self._pending:
-            frame = next(iter(self._pending))
-            choice, model = self._decide(frame)
-            if choice == "wait" or (model and choice == "compress" and self._free_at):
+            worst = next(iter(next(band for band in reversed(self._bands) if band)))
+            frame = worst if self._free_at else next(iter(self._pending))
+            model = self._model(frame)
+            choice = self._choose(self._load(frame), model) if self._choose else "raw"
+            if choice == "wait" or (choice == "compress" and self._free_at):
                 return
             self._take(frame)
-            if choice == "raw" or not model:
-                self._pass_on(frame)
-                continue
-            frame.stage = Stage.AWAY
-            self._store.pin(frame)
-            self._free_at = (
-                time.monotonic() + model.call_s + frame.raw_bytes * model.pack_s_per_byte
-            )
-            self._packing_bytes = int(frame.raw_bytes * model.ratio)
-            self._worker.submit(partial(self._pack, frame))
+            self._pass_on(frame) if choice == "raw" else self._start(frame, model)
 
-    def _decide(self, frame: Frame) -> tuple[Choice, Model | None]:
+    def _look_at(self, frame: Frame) -> None:
+        """No sample is needed where the link keeps up."""
+        host, link = self._store.host, self._outflow.link_s_per_byte
+        is_idle = self._choose is batching.choose and batching.keeps_up(self._load(frame), link)
+        if not self._choose or is_idle:
+            self._take(frame)
+            self._pass_on(frame)
+            return
+        frame.ratio = self._calibration.sample(
+            host.pages.memory, frame.copies[host], frame.raw_bytes, frame.width
+        )
+        del self._unseen[frame]
+        self._pending[frame] = self._bands[codec.band_of(frame.ratio)][frame] = None
+        self._band_bytes[codec.band_of(frame.ratio)] += frame.raw_bytes
+        self._packed_bytes += int(frame.raw_bytes * frame.ratio)
+
+    def _model(self, frame: Frame) -> Model:
+        pack_s_per_byte = self._calibration.s_per_byte[codec.band_of(frame.ratio)]
+        return Model(codec.CALL_S, pack_s_per_byte, frame.ratio, self._outflow.link_s_per_byte)
+
+    def _load(self, frame: Frame) -> Load:
         store, outflow = self._store, self._outflow
-        link = outflow.link_s_per_byte
-        load = Load(
+        rates = self._calibration.s_per_byte
+        return Load(
             frame.raw_bytes,
-            queued_bytes=self._pending_bytes - frame.raw_bytes,
-            backlog_s=outflow.backlog_s + self._packing_bytes * link,
+            unsent_bytes=self._unsent_bytes,
+            unsent_pack_s=codec.CALL_S * len(self._pending)
+            + sum(rate * self._band_bytes[band] for band, rate in rates.items()),
+            unsent_packed_bytes=self._packed_bytes,
+            backlog_s=outflow.backlog_s + self._packing_bytes * outflow.link_s_per_byte,
             packer_s=max(self._free_at - time.monotonic(), 1e-6) if self._free_at else 0,
-            pace_s=0 if store.job_waits else frame.raw_bytes * self.pace_s_per_byte,
+            pace_s=0 if store.job_waits else frame.raw_bytes * self._pace_s_per_byte,
             free_share=store.free_share,
             has_other_room=self.lenders_have_room or outflow.disks_have_room,
         )
-        # No sample is needed where the link keeps up.
-        is_idle = self._choose is batching.choose and batching.keeps_up(load, link)
-        if not self._choose or is_idle:
-            return "raw", None
-        ratio = self._ratio(frame)
-        model = Model(codec.CALL_S, self._calibration.s_per_byte(ratio), ratio, link)
-        return self._choose(load, model), model
-
-    def _ratio(self, frame: Frame) -> float:
-        if frame.ratio is None:
-            host = self._store.host
-            frame.ratio = self._calibration.sample(
-                host.pages.memory, frame.copies[host], frame.raw_bytes, frame.width
-            )
-        return frame.ratio
 
     def _take(self, frame: Frame) -> None:
-        del self._pending[frame]
-        self._pending_bytes -= frame.raw_bytes
+        self._unsent_bytes -= frame.raw_bytes
+        if frame in self._unseen:
+            del self._unseen[frame]
+            return
+        del self._pending[frame], self._bands[codec.band_of(frame.ratio)][frame]
+        self._band_bytes[codec.band_of(frame.ratio)] -= frame.raw_bytes
+        self._packed_bytes -= int(frame.raw_bytes * frame.ratio)
+
+    def _start(self, frame: Frame, model: Model) -> None:
+        frame.stage = Stage.AWAY
+        self._store.pin(frame)
+        self._free_at = time.monotonic() + model.call_s + frame.raw_bytes * model.pack_s_per_byte
+        self._packing_bytes = int(frame.raw_bytes * model.ratio)
+        self._worker.submit(partial(self._pack, frame))
 
     def _pass_on(self, frame: Frame) -> None:
         self.raw_bytes += frame.raw_bytes
@@ -126,20 +141,40 @@ class Packing:
         """The packed bytes take the raw ones' place, so packing never needs room."""
         store, host, began = self._store, self._store.host, time.monotonic()
         views = host.views(frame.copies[host], frame.raw_bytes)
+        sizes = _merged([size for size, _ in frame.parts] or [frame.raw_bytes], frame.ratio)
         try:
-            packed = memoryview(codec.pack(views, frame.width))
+            packed = codec.pack(views, frame.width, self._calibration.level, sizes)
         except MemoryError:
-            packed = None
-        took_s = time.monotonic() - began
+            packed = []
+        took_s, stored_bytes = time.monotonic() - began, sum(padded(len(each)) for each in packed)
         with store.changed:
-            self._calibration.learn(frame.ratio or 0, frame.raw_bytes, took_s)
-            if packed and frame.live and padded(len(packed)) < padded(frame.raw_bytes):
+            self._calibration.learn(frame.ratio, frame.raw_bytes, took_s)
+            if packed and frame.live and stored_bytes < padded(frame.raw_bytes):
                 store.changed.wait_for(lambda: frame.pins == 1)
-                frame.is_packed, frame.stored_bytes = True, len(packed)
-                for view in host.views(frame.copies[host], len(packed)):
-                    view[:], packed = packed[: len(view)], packed[len(view) :]
-                host.trim(frame, frame.stored_bytes)
+                self._replace(frame, sizes, packed)
             self._free_at, self._packing_bytes = None, 0
             self._pass_on(frame)
             store.unpin(frame)
             store.advance()
+
+    def _replace(self, frame: Frame, sizes: list[int], packed: list[bytes]) -> None:
+        host, start = self._store.host, 0
+        for each in packed:
+            part = memoryview(each)
+            frame.stored_bytes = start + len(part)
+            for at, count in within(frame.copies[host], start, len(part)):
+                host.pages.memory[at : at + count], part = part[:count], part[count:]
+            start = padded(frame.stored_bytes)
+        frame.is_packed = True
+        frame.parts = list(zip(sizes, map(len, packed), strict=True)) if packed[1:] else []
+        host.trim(frame, frame.stored_bytes)
+
+
+def _merged(sizes: list[int], ratio: float) -> list[int]:
+    """The better parts pack, the more go together, so that padding them wastes little."""
+    merged = [0]
+    for size_bytes in sizes:
+        if merged[-1] * ratio >= _PACKED_PART_BYTES:
+            merged.append(0)
+        merged[-1] += size_bytes
+    return merged

@@ -20,6 +20,7 @@ class Lend(msgspec.Struct, tag=True, array_like=True):
     attempt: int
     size_bytes: int
     xxh3: str
+    parts: list[tuple[int, int]]
 
 
 class Held(msgspec.Struct, tag=True, array_like=True):

@@ -16,6 +16,7 @@ from moorage.history.disks import Disk
 from moorage.history.frames import DEVICE, HOST, LOCAL, Frame
 from moorage.history.level import Level
 from moorage.history.sources import FOLDER, Sources
+from moorage.history.splitting import can_split
 from moorage.history.store import Store
 from moorage.policies.history.eviction import NOW
 from moorage.protocol.history import Extents
@@ -31,7 +32,11 @@ UNPACKING = -1
 
 
 class Prefetch:
-    def __init__(self, store: Store, sources: Sources, unpacker: Background) -> None:
+    def __init__(
+        self, store: Store, sources: Sources, unpacker: Background, split: Callable[[Frame], None]
+    ) -> None:
+        self.split = split
+        self._kept_whole: Frame | None = None
         self._store, self._sources, self._unpacker = store, sources, unpacker
         self._readers: dict[Disk | str, deque[Background]] = {}
         self._under_way: Counter[Disk | str] = Counter()
@@ -61,9 +66,18 @@ class Prefetch:
         for place in range(start, min(len(order.keys), start + _MOST_STEPS)):
             order.fetched[depth] = place
             entry = entries.get(order.keys[place])
+            if entry and can_split(last := entry.rows[-1].frame):
+                self._split_if_scattered(last)
             if entry and not all(fetch(row.frame, place) for row in entry.rows):
                 return
             order.fetched[depth] = place + 1
+
+    def _split_if_scattered(self, frame: Frame) -> None:
+        # The walk meets a batch once for each of its snapshots.
+        if frame is not self._kept_whole:
+            if self._store.order.is_scattered(frame):
+                self.split(frame)
+            self._kept_whole = frame
 
     def _is_near(self, frame: Frame) -> bool:
         """Or beyond help: a read that has failed is tried again only for the job itself."""
@@ -179,5 +193,7 @@ class Prefetch:
 def raw_bytes_of(frame: Frame, views: list[memoryview]) -> Bytes:
     """From its stored bytes, which are in one piece unless it is packed."""
     if frame.is_packed:
-        return codec.unpack(views, frame.width, frame.raw_bytes)
+        return codec.unpack(
+            views, frame.width, frame.parts or [(frame.raw_bytes, frame.stored_bytes)]
+        )
     return np.frombuffer(views[0], np.uint8)

@@ -17,8 +17,9 @@ from moorage.history.host import copy_into
 from moorage.history.level import Level
 from moorage.history.prefetch import Prefetch, raw_bytes_of
 from moorage.history.sources import Sources
+from moorage.history.splitting import can_split
 from moorage.history.store import Store
-from moorage.policies.history.eviction import NOW
+from moorage.policies.history.eviction import NEVER, NOW
 
 
 class Reading:
@@ -27,9 +28,10 @@ class Reading:
         self._last: Frame | None = None
         self._pinned: Frame | None = None
         self._outdated: Frame | None = None
+        self._last_key = -1
 
     def read_beside_last(self, entry: Entry, out: Any) -> NDArray[Any] | None:
-        """The quick way, for an array in the batch that was read last. None if it needs the other."""
+        """The quick way, for an array in the batch that was read last; or else None."""
         store, form, (_, frame, _, at, size_bytes) = self._store, entry.form, entry.rows[0]
         if frame is not self._last or form.kind != "ndarray" or entry.rows[1:]:
             return None
@@ -40,7 +42,7 @@ class Reading:
             return None
         if (out.dtype, out.shape, out.nbytes) != (dtype, form.shape, size_bytes):
             return None
-        with store.changed:
+        with store.lock:
             memory: Bytes | memoryview | None = store.loose.get(frame)
             if memory is None:
                 extents = frame.copies.get(store.host)
@@ -53,7 +55,16 @@ class Reading:
             self._outdated = frame
         return out
 
+    def _split_if_alone(self, entry: Entry) -> None:
+        """With no hint to go by, a read beside the last one is taken for one of a series."""
+        frame, order = entry.rows[-1].frame, self._store.order
+        if can_split(frame) and frame not in self._store.loose:
+            is_hinted = order.next_use(frame) != NEVER
+            if order.is_scattered(frame) if is_hinted else abs(entry.key - self._last_key) > 1:
+                self._prefetch.split(frame)
+
     def _note_read(self, key: int) -> None:
+        self._last_key = key
         if (moved := self._store.order.note_read(key)) or self._prefetch.is_paused:
             self._store.reconsider(moved or ())
             self._prefetch.is_paused, self._last = False, None
@@ -64,6 +75,7 @@ class Reading:
         store, prefetch = self._store, self._prefetch
         try:
             with store.changed:
+                self._split_if_alone(entry)
                 self._note_read(entry.key)
                 for row in entry.rows:
                     prefetch.reading.append(row.frame)

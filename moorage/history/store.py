@@ -25,10 +25,12 @@ LINGER_S = 0.02
 
 
 class Store:
-    """Methods need `changed` held. Whoever changes something calls `advance`, or rings the clerk."""
+    """Methods need `changed` held. After a change, call `advance` or ring the clerk."""
 
     def __init__(self, cache_bytes: int, entries: dict[int, Entry]) -> None:
-        self.changed = threading.Condition()
+        # The condition's own, which is quicker to take directly.
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
         self.clerk = Clerk(LINGER_S)
         self.entries = entries
         self.order = Order(entries)

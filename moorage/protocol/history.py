@@ -4,7 +4,7 @@ OpenHistory is answered by Ready or Refused. The history decides where each fram
 flusher moves the bytes. It finishes what it has been given whether or not the job lives.
 """
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -14,6 +14,7 @@ VERSION = 1
 MOST_LEVELS = 6
 # With a frame's contents, so many fit in a packet twice.
 MOST_EXTENTS = 64
+MOST_PARTS = 32
 
 # The start and size of each piece, in whole blocks.
 Extents = list[tuple[int, int]]
@@ -44,6 +45,8 @@ class Place(NamedTuple):
     start: Count
     size_bytes: Positive
     xxh3: str
+    # Of each part, if it has several.
+    parts: tuple[str, ...] = ()
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -63,6 +66,8 @@ class Write(msgspec.Struct, tag="write", frozen=True):
     xxh3: str | None
     number: Count
     contents: msgspec.Raw
+    # The size of each part, if it has several. Each begins on a block's boundary.
+    parts: Annotated[tuple[Positive, ...], msgspec.Meta(max_length=MOST_PARTS)] = ()
     # The rank and attempt of a frame's owner, who then lists it in its own index.
     owner: tuple[Count, Positive] | None = None
 

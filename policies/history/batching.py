@@ -1,4 +1,4 @@
-"""Compress now, later or never: what to do with the oldest data that has not been sent.
+"""Compress now, later or never: what to do with data that has not been sent.
 
 One packer and one link work side by side. After Maurya and others' accumulated compression.
 """
@@ -28,8 +28,10 @@ class Model(NamedTuple):
 
 class Load(NamedTuple):
     size_bytes: int
-    # Unsent behind it.
-    queued_bytes: int
+    # Of all that waits, with it: the size, the time to pack it, and the size then.
+    unsent_bytes: int
+    unsent_pack_s: float
+    unsent_packed_bytes: float
     # Until the link has written all that is queued for it, and until the packer is free.
     backlog_s: float
     packer_s: float
@@ -48,7 +50,8 @@ def should_grow(waited_s: float, least_s: float, backlog_s: float, free_share: f
 def keeps_up(load: Load, link_s_per_byte: float) -> bool:
     """Whether raw data costs the job nothing, so that it need not even be looked at."""
     raw_s = load.size_bytes * link_s_per_byte
-    return not load.queued_bytes and load.backlog_s + raw_s <= load.pace_s
+    behind_s = load.backlog_s + (load.unsent_bytes - load.size_bytes) * link_s_per_byte
+    return raw_s <= load.pace_s and behind_s <= 2 * LATE_S
 
 
 def choose(load: Load, model: Model) -> Choice:
@@ -59,14 +62,14 @@ def choose(load: Load, model: Model) -> Choice:
     pack_s = model.call_s + load.size_bytes * model.pack_s_per_byte
     if model.ratio > INCOMPRESSIBLE or raw_s - packed_s < _LEAST_YIELD * pack_s:
         return "raw"
-    behind = load.queued_bytes / load.size_bytes
     if not load.packer_s:
-        # The link need not idle meanwhile, if it has a backlog or can take the next ones raw.
-        other_s = load.backlog_s + behind * raw_s
+        # The link need not idle meanwhile, if it has a backlog or can take the others raw.
+        other_s = load.backlog_s + load.unsent_bytes * model.link_s_per_byte - raw_s
         return "compress" if max(other_s, pack_s) + packed_s < other_s + raw_s else "raw"
     if load.has_other_room and load.free_share < _TIGHT:
         return "raw"
     # Only time that the link would otherwise lose goes to raw data.
-    is_hungry = pack_s > packed_s and load.backlog_s < max(pack_s, LATE_S)
-    reached_s = load.packer_s + (1 + behind) * pack_s
-    return "raw" if is_hungry and load.backlog_s + raw_s < reached_s + packed_s else "wait"
+    is_packer_slower = load.unsent_pack_s > load.unsent_packed_bytes * model.link_s_per_byte
+    is_hungry = is_packer_slower and load.backlog_s < max(pack_s, LATE_S)
+    all_packed_s = load.packer_s + load.unsent_pack_s + packed_s
+    return "raw" if is_hungry and load.backlog_s + raw_s < all_packed_s else "wait"

@@ -3,7 +3,7 @@
 Belady's rule over the hinted order, and least recently used where there is no hint.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 # The next use of a frame that no hint names, and of one that is being read now.
@@ -45,3 +45,8 @@ def victims(in_order: Iterable[Standing], need_bytes: int, wanted_at: int) -> li
         else:
             chosen.append(place)
     return chosen
+
+
+def is_scattered(next_uses: Sequence[int], snapshots: int) -> bool:
+    """Whether a batch would mostly wait in the cache unread, and is better fetched in parts."""
+    return 2 * len(next_uses) < snapshots or next_uses[-1] - next_uses[0] > 4 * snapshots

@@ -2,12 +2,16 @@
 
 import os
 import random
+import statistics
 
+import numpy as np
 import pytest
 
 import moorage
 from moorage.checkpoint.frames import files
+from moorage.history.sources import Sources
 from moorage.history.space import Space
+from moorage.policies.history import batching
 from tests.history.cases import (
     KIB,
     MIB,
@@ -15,6 +19,7 @@ from tests.history.cases import (
     cached,
     count_loads,
     disk_bytes,
+    history_with,
     noise,
     same,
     segments,
@@ -83,6 +88,37 @@ def test_prefetch_follows_a_job_that_has_left_its_hint(folder):
         history.get(40)
         history.get(42)
         wait_for(lambda: cached(history) >= set(range(43, 58)), "prefetch to move on")
+
+
+@pytest.mark.parametrize("is_hinted", [True, False])
+@pytest.mark.parametrize("packs", [True, False])
+def test_a_batch_is_fetched_whole_in_order_and_in_parts_out_of_order(
+    folder, tmp_path, monkeypatch, is_hinted, packs
+):
+    def small(index):
+        return np.concatenate([noise(index, 20_000), np.zeros(20_000, np.uint8)])
+
+    def read(order):
+        sizes.clear()
+        history.hint(order if is_hinted else [])
+        assert all(same(history.get(index), small(index)) for index in order)
+        return list(sizes)
+
+    sizes, load = [], Sources.load
+    monkeypatch.setattr(Sources, "load", lambda s, f, v: sizes.append(f.raw_bytes) or load(s, f, v))
+    # However slow this machine is, only a full batch is sealed.
+    monkeypatch.setattr(batching, "should_grow", lambda *_: True)
+    varied = history_with(choose=lambda *_: "compress" if packs else "raw")
+    with varied(folder, "16M", levels=[(tmp_path / "local", "30M")]) as history:
+        for index in range(1200):
+            history.put(index, small(index))
+        history.flush()
+        assert statistics.median(read(range(400))) > 900 * KIB
+        assert statistics.median(read(range(450, 900, 29))) < 400 * KIB
+        read(random.Random(0).sample(range(1200), 300))
+        for index in history:
+            history.drop(index)
+        assert_holds_nothing(history)
 
 
 def test_a_local_level_takes_what_the_shared_folder_has_not(folder, tmp_path, monkeypatch):

@@ -241,9 +241,10 @@ def test_the_sample_of_version_1_opens_whole(folder):
     shutil.copytree(SAMPLE, folder)
     for _ in range(2):
         with moorage.History(folder, cache="64K") as history:
-            assert list(history) == [0, 1, 2, 4]
+            assert list(history) == [0, 1, 2, 4, 6, 7]
             assert same(history.get(0), np.arange(6, dtype=np.int16).reshape(2, 3))
             assert same(history.get(1), smooth(1, 40 * KIB))
             assert history.get(2)["name"] == "é"
             assert same(history.get(2)["u"][0], np.array([1.5, np.inf]))
             assert same(history.get(4), np.array(True))
+            assert all(same(history.get(index), smooth(index)) for index in (7, 6))

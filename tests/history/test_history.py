@@ -99,7 +99,7 @@ def test_any_calls_with_any_hints_act_as_on_a_dict(folder, tmp_path, seed):
     draw, model = random.Random(seed), {}
     levels = [[], [(tmp_path / "a", "256K")], [(tmp_path / "a", "128K"), tmp_path / "b"]][seed % 3]
     for _ in range(2):
-        with moorage.History(folder, draw.choice(["128K", "1M"]), levels=levels) as history:
+        with moorage.History(folder, draw.choice(["128K", "4M"]), levels=levels) as history:
             assert list(history) == sorted(model)
             coming = collections.deque()
             for _ in range(500):

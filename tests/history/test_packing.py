@@ -25,13 +25,13 @@ def test_behind_a_slow_link_the_cache_holds_more_than_its_size(folder):
 
 @pytest.mark.parametrize(("make", "options"), [(noise, {}), (smooth, {"compress": False})])
 def test_what_is_incompressible_or_is_not_to_be_packed_goes_raw(folder, monkeypatch, make, options):
-    sizes, pack = [], codec.pack
-    monkeypatch.setattr(codec, "pack", lambda v, w: sizes.append(len(v[0])) or pack(v, w))
+    packed = []
+    monkeypatch.setattr(codec, "pack", lambda *arguments: packed.append(arguments) or b"")
     with moorage.History(folder, cache="4M", **options) as history:
         for index in range(40):
             history.put(index, make(index, 256 * KIB))
     assert disk_bytes(folder) == 40 * 256 * KIB
-    assert max(sizes, default=0) <= 16 * KIB
+    assert not packed
 
 
 def test_small_snapshots_are_packed_together_and_each_is_read_alone(folder):
@@ -54,7 +54,10 @@ def test_a_batch_that_is_not_full_is_flushed_with_no_further_call(folder):
 @pytest.mark.parametrize("width", [1, 2, 4, 8])
 def test_the_codec_is_lossless_whatever_the_pieces(width):
     data = np.concatenate([noise(0, 8 * KIB), smooth(0).view(np.uint8)])
-    packed = memoryview(codec.pack([data[: 4 * KIB].data, data[4 * KIB :].data], width))
-    assert same(codec.unpack([packed[:99], packed[99:]], width, data.size), data)
+    views = [data[: 4 * KIB].data, data[4 * KIB :].data]
+    for level in codec.QUICK, codec.THOROUGH:
+        (packed,) = map(memoryview, codec.pack(views, width, level, [data.size]))
+        parts = [(data.size, len(packed))]
+        assert same(codec.unpack([packed[:99], packed[99:]], width, parts), data)
     with pytest.raises(ValueError, match="another size"):
-        codec.unpack([packed], width, data.size - 16)
+        codec.unpack([packed], width, [(data.size - 16, len(packed))])

@@ -52,7 +52,9 @@ def policy_s(arrivals, model, decide):
         while waiting:
             backlog_s = max(0, link_at - now) + (raw_s * model.ratio if packed_at else 0)
             packer_s = packed_at - now if packed_at else 0
-            load = Load(SIZE, (waiting - 1) * SIZE, backlog_s, packer_s, gap_s * bool(left), 1)
+            pack_s = model.call_s + SIZE * model.pack_s_per_byte
+            unsent = waiting * SIZE, waiting * pack_s, waiting * SIZE * model.ratio
+            load = Load(SIZE, *unsent, backlog_s, packer_s, gap_s * bool(left), 1)
             choice = decide(load, model)
             if choice == "wait" or (choice == "compress" and packed_at):
                 break
@@ -60,7 +62,7 @@ def policy_s(arrivals, model, decide):
             if choice == "raw":
                 events.add(link_at := max(link_at, now) + raw_s)
             else:
-                events.add(packed_at := now + model.call_s + SIZE * model.pack_s_per_byte)
+                events.add(packed_at := now + pack_s)
     assert not waiting
     return link_at
 
@@ -99,8 +101,8 @@ def test_it_is_near_the_optimum_where_each_fixed_choice_is_far_from_it():
     ],
 )
 def test_the_choice_follows_the_data_the_backlog_and_the_free_cache(changes, ratio, choice):
-    load = Load(SIZE, 0, backlog_s=1, packer_s=0, pace_s=0, free_share=0.5)._replace(**changes)
-    assert choose(load, Model(1e-4, 2e-9, ratio, 1e-8)) == choice
+    load = Load(SIZE, SIZE, 0.002, SIZE * ratio, backlog_s=1, packer_s=0, pace_s=0, free_share=0.5)
+    assert choose(load._replace(**changes), Model(1e-4, 2e-9, ratio, 1e-8)) == choice
 
 
 def test_a_batch_grows_for_a_moment_and_then_while_the_link_has_other_work():

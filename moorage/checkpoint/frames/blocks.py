@@ -4,7 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import xxhash
 
@@ -40,6 +40,12 @@ def checksum(views: Iterable[memoryview], size_bytes: int) -> str:
         running.update(part := view[:size_bytes])
         size_bytes -= len(part)
     return running.hexdigest()
+
+
+def parts_of(views: list[memoryview], sizes: Iterable[int]) -> Iterator[list[memoryview]]:
+    for size_bytes in sizes:
+        yield _cut(views, size_bytes)[0]
+        views = _cut(views, padded(size_bytes))[1]
 
 
 def bypass_page_cache(fd: int, *, direct: bool = True) -> int:

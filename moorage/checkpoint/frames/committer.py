@@ -18,7 +18,7 @@ from moorage.units import printable
 _GATHER_S = 0.1
 _RETRY_S = 1.0
 # So many places fit in a packet.
-_MOST_IN_AN_ANSWER = 100
+_MOST_IN_AN_ANSWER = 20
 
 
 class Placed(NamedTuple):

@@ -20,6 +20,9 @@ from moorage.units import printable
 # Frames that wait together go in one write, of up to so much.
 _BATCH_BYTES, _MOST_IN_A_BATCH = 2 << 20, 128
 
+# An order, its bytes, their checksum, and those of their parts.
+_Loaded = tuple[wire.Write, list[memoryview], str, tuple[str, ...]]
+
 
 class Client(NamedTuple):
     request: wire.OpenHistory
@@ -31,7 +34,7 @@ class Client(NamedTuple):
 
 
 class Orders:
-    """A queue for one thread, from which an order can be taken back."""
+    """A queue from which an order can be taken back."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -50,7 +53,7 @@ class Orders:
     def end(self) -> None:
         with self._changed:
             self._is_ended = True
-            self._changed.notify()
+            self._changed.notify_all()
 
     def batches(self, most: int) -> Iterator[list[wire.Write]]:
         """Each is one owner's."""
@@ -87,48 +90,51 @@ def stage(client: Client, orders: Orders, onward: Orders) -> None:
 
 
 class Appender:
+    """Two threads `run` it: one gets its frames ready while the other writes."""
+
     def __init__(self, client: Client, committer: Committer) -> None:
         self._client, self._committer = client, committer
         self._series: dict[tuple[int, int] | None, Series] = {}
-        self._room = memoryview(b"")
+        self._turn = threading.Lock()
+        self._done_at = 0.0
         self.has_failed = False
 
     def run(self, orders: Orders) -> None:
+        room = memoryview(b"")
         for batch in orders.batches(_MOST_IN_A_BATCH):
             began = time.monotonic()
-            loaded = list(self._loaded(batch))
+            needed_bytes = sum(blocks.padded(order.size_bytes) for order in batch if order.staged)
+            room = aligned_room(needed_bytes) if len(room) < needed_bytes else room
+            loaded = list(self._loaded(batch, room))
+            self.has_failed = len(loaded) < len(batch)
             try:
-                placed = self._append(loaded) if loaded else []
+                if loaded:
+                    self._write(loaded, began)
             except OSError as error:
-                self.has_failed = True
-                for order, _, _ in loaded:
-                    reason = printable(error.strerror or str(error), 500)
+                self.has_failed, reason = True, printable(error.strerror or str(error), 500)
+                for order, *_ in loaded:
                     self._client.send(wire.Failed(order.ticket, reason))
-                continue
-            self.has_failed = len(placed) < len(batch)
-            self._committer.add(placed)
-            size_bytes = sum(blocks.padded(each.place.size_bytes) for each in placed)
-            tickets = [each.order.ticket for each in placed]
-            self._client.send(wire.Written(tickets, size_bytes, time.monotonic() - began))
-            del placed
 
-    def _loaded(
-        self, batch: list[wire.Write]
-    ) -> Iterator[tuple[wire.Write, list[memoryview], str]]:
-        needed_bytes = sum(blocks.padded(order.size_bytes) for order in batch if order.staged)
-        if len(self._room) < needed_bytes:
-            self._room = aligned_room(needed_bytes)
-        room = self._room
+    def _write(self, loaded: list[_Loaded], began: float) -> None:
+        with self._turn:
+            placed = self._append(loaded)
+            self._committer.add(placed)
+            began, self._done_at = max(began, self._done_at), time.monotonic()
+            took_s = self._done_at - began
+        size_bytes = sum(blocks.padded(each.place.size_bytes) for each in placed)
+        self._client.send(wire.Written([each.order.ticket for each in placed], size_bytes, took_s))
+
+    def _loaded(self, batch: list[wire.Write], room: memoryview) -> Iterator[_Loaded]:
         for order in batch:
             if not order.staged:
                 views = blocks.views_of(self._client.cache, order.cached or [])
-                yield order, views, blocks.checksum(views, order.size_bytes)
+                yield _summed(order, views, blocks.checksum(views, order.size_bytes))
                 continue
             size_bytes = blocks.padded(order.size_bytes)
             if fault := self._read_back(order, room[:size_bytes]):
                 self._client.send(wire.Failed(order.ticket, fault, is_damaged=True))
                 continue
-            yield order, [room[:size_bytes]], order.xxh3 or ""
+            yield _summed(order, [room[:size_bytes]], order.xxh3 or "")
             room = room[size_bytes:]
 
     def _read_back(self, order: wire.Write, room: memoryview) -> str | None:
@@ -146,7 +152,7 @@ class Appender:
         is_right = blocks.checksum([room], order.size_bytes) == order.xxh3
         return None if is_right else "gave back other bytes than it took"
 
-    def _append(self, loaded: list[tuple[wire.Write, list[memoryview], str]]) -> list[Placed]:
+    def _append(self, loaded: list[_Loaded]) -> list[Placed]:
         client, owner = self._client, loaded[0][0].owner
         if owner not in self._series:
             home = f"../{rank_name(owner[0])}" if owner else "."
@@ -154,10 +160,15 @@ class Appender:
             self._series[owner] = Series(client.folder, home, attempt)
         segment = self._series[owner].current()
         placed, start = [], segment.size_bytes
-        for order, _, sum_ in loaded:
-            place = wire.Place(segment.name, start, order.size_bytes, sum_)
+        for order, _, sum_, parts in loaded:
+            place = wire.Place(segment.name, start, order.size_bytes, sum_, parts)
             placed.append(Placed(order, segment, place))
             start += blocks.padded(order.size_bytes)
         client.pace.spend(start - segment.size_bytes)
-        segment.append([view for _, views, _ in loaded for view in views])
+        segment.append([view for _, views, *_ in loaded for view in views])
         return placed
+
+
+def _summed(order: wire.Write, views: list[memoryview], xxh3: str) -> _Loaded:
+    parts = blocks.parts_of(views, order.parts)
+    return order, views, xxh3, tuple(map(blocks.checksum, parts, order.parts))

@@ -52,8 +52,9 @@ class Service:
             start(threading.Thread(target=self._answer))
             threads.callback(self._outbox.put, None)
             threads.callback(self._committer.finish)
-            start(threading.Thread(target=appender.run, args=(self._to_append,)))
-            threads.callback(self._to_append.end)
+            for _ in range(2):
+                start(threading.Thread(target=appender.run, args=(self._to_append,)))
+                threads.callback(self._to_append.end)
             for orders in self._to_stage:
                 arguments = self._client, orders, self._to_append
                 start(threading.Thread(target=movers.stage, args=arguments))
