@@ -1,7 +1,9 @@
 """The time until a burst of snapshots is durable: by the model, and by each fixed policy."""
 
 import functools
+import gc
 import itertools
+import math
 import time
 from pathlib import Path
 
@@ -22,12 +24,12 @@ from history_fields import (
 import moorage
 
 SIZES = (4 * KIB, 64 * KIB, 512 * KIB, 4 * MIB)
-# Each rate, and how many fields go over it.
-LINKS = {50 * MB: 64, 200 * MB: 128, 800 * MB: 256}
+# Slower than the packer, about as fast, and faster; and how many fields go over each.
+LINKS = {100 * MB: 192, 400 * MB: 512, 800 * MB: 512}
 CACHE = "32M"
 # In the mixed run, the size changes after so many fields.
 PHASE = 16
-ROUNDS, FAR = 5, 1.4
+ROUNDS, FAR = 7, 1.4
 POLICIES = {
     "ours": moorage.History,
     "raw": functools.partial(moorage.History, compress=False),
@@ -42,10 +44,15 @@ def cut(data: np.ndarray, size_bytes: int) -> list[np.ndarray]:
 
 
 def durable_s(policy: str, snapshots: list[np.ndarray], shared: Path) -> float:
+    """Infinite beyond twice the time that the raw data takes on the slowest link."""
+    limit_s = 2 * sum(each.nbytes for each in snapshots) / min(LINKS)
+    gc.collect()
     with scratch(shared) as folder, warmed(POLICIES[policy](folder, CACHE)) as history:
         began = time.perf_counter()
         for index, snapshot in enumerate(snapshots):
             history.put(index, snapshot)
+            if not index % 1024 and time.perf_counter() - began > limit_s:
+                return math.inf
         history.flush()
         return time.perf_counter() - began
 
@@ -59,9 +66,14 @@ def over_best_fixed(seconds: Figures) -> float:
     return seconds["ours"] / min(s for name, s in seconds.items() if name != "ours")
 
 
-def mixed_run() -> list[np.ndarray]:
-    """The whole run in order, from empty fields to full ones."""
-    phases = fields()[: len(fields()) // PHASE * PHASE].reshape(-1, PHASE * fields()[0].size)
+def mixed_run(members: int = 1) -> list[np.ndarray]:
+    """The whole run, from empty fields to full ones.
+
+    Several members, each at another stage of it, take turns to put four fields.
+    """
+    run = fields()[: len(fields()) // PHASE * PHASE]
+    run = run.reshape(members, -1, 4 * run[0].size).swapaxes(0, 1)
+    phases = run.reshape(-1, PHASE * fields()[0].size)
     return [s for phase, size in zip(phases, itertools.cycle(SIZES)) for s in cut(phase, size)]
 
 
@@ -74,10 +86,14 @@ def figures() -> Figures:
             for size in SIZES:
                 seconds = compare(cut(steady, size) * (count // len(steady)), shared)
                 cell = f"batching_{rate // MB}_{size // KIB}k"
-                found |= {f"{cell}_s_{name}": s for name, s in seconds.items()}
+                found |= {f"{cell}_s_{name}": s for name, s in seconds.items() if s < math.inf}
                 ratios.append(over_best_fixed(seconds))
             seconds = compare(mixed_run(), shared)
-            found |= {f"mixed_{rate // MB}_s_{name}": s for name, s in seconds.items()}
+            found |= {
+                f"mixed_{rate // MB}_s_{name}": s for name, s in seconds.items() if s < math.inf
+            }
             mixed.append(1 / over_best_fixed(seconds))
             found[f"batching_speedup_mixed_{rate // MB}"] = mixed[-1]
+            ensemble = 1 / over_best_fixed(compare(mixed_run(members=3), shared))
+            found[f"batching_speedup_ensemble_{rate // MB}"] = ensemble
     return found | {"batching_vs_best_fixed": max(ratios), "batching_speedup_mixed": mixed[1]}

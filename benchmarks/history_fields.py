@@ -18,9 +18,8 @@ import moorage
 from moorage.history.engine import Methods
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples" / "wave"))
-from solver import Adjoint, Solver, velocity_model
-
-__all__ = ["Adjoint"]
+from solver import Adjoint as Adjoint
+from solver import Solver, velocity_model
 
 KIB, MIB, MB = 1 << 10, 1 << 20, 10**6
 # A field is then 1 MiB.

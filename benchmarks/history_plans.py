@@ -14,7 +14,7 @@ from moorage.policies.history.balance import Ranks, blocking_s, flow, greedy
 SHAPES = ("nodes", "racks", "scarce", "one_hot", "lopsided", "irregular", "patchy")
 SIZES = (4, 8, 16, 32, 64, 128)
 SEEDS = range(5)
-LP_LIMIT_S = 60.0
+LP_LIMIT_S = 20.0
 
 
 def case(shape: str, n: int, seed: int, size_bytes: float = 1e8) -> Ranks:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage.checkpoint.frames.blocks import padded
+from moorage.checkpoint.frames.blocks import padded, within
 from moorage.checkpoint.layout import Part
 from moorage.checkpoint.providers import dtypes
 from moorage.history import values
@@ -24,6 +24,8 @@ from moorage.protocol.history import Extents
 
 # A batch can be read back in parts of at least this size.
 _PART_BYTES = 64 << 10
+# Up to this size, a put's own steps take longer than its copy.
+_TINY_BYTES = 32 << 10
 # Of a frame's contents, which must fit in a packet with its extents and its parts; and the most
 # that a row takes of them, without and with its long numbers.
 _CONTENTS_BYTES, _ROW_BYTES, _MOST_ROW_BYTES = 11 << 10, 26, 80
@@ -32,12 +34,14 @@ Wait = Callable[[Callable[[], Extents | None]], Extents]
 
 
 class _Run(NamedTuple):
-    """Arrays of one form in the open frame. `slots` has a view at each place for one."""
+    """Arrays of one form in the open frame."""
 
     form: Form
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    slots: NDArray[Any]
+    memory: memoryview
+    # Where in it the frame would begin, if it were all in this extent.
+    origin: int
     last_at: int
 
 
@@ -66,7 +70,10 @@ class Filling:
             at, form = frame.raw_bytes, run.form
             if at > run.last_at or self._contents_bytes > _CONTENTS_BYTES - _MOST_ROW_BYTES:
                 return False
-            run.slots[at // ALIGN_BYTES] = array
+            # Unlike NumPy's copy, this keeps the GIL. Letting go of it for so short a time wakes
+            # the other threads, at a system call each, and hardly ever lets one in.
+            start = run.origin + at
+            run.memory[start : start + form.size_bytes] = array.tobytes()
             entry = Entry(key, next(self._serials), form)
             self._add(Row(entry, frame, 0, at, form.size_bytes))
             self._publish(entry)
@@ -74,17 +81,16 @@ class Filling:
 
     def _run_of(self, form: Form, frame: Frame) -> "_Run | None":
         host = self._store.host
-        if form.kind != "ndarray" or not form.size_bytes or not 0 < len(form.shape) < 32:
+        if form.kind != "ndarray" or not 0 < form.size_bytes <= _TINY_BYTES:
             return None
-        origin, room_bytes = frame.copies[host][0]
-        # The one that fills the batch goes the other way, which seals it.
-        last_at = min(room_bytes, self._room_bytes) - 2 * _aligned(form.size_bytes)
-        if last_at < 0 or origin + room_bytes > host.touched_bytes:
+        at, size_bytes = frame.raw_bytes, _aligned(form.size_bytes)
+        start, count = within(frame.copies[host], at, self._room_bytes - at)[0]
+        if start + count > host.touched_bytes:
             return None
-        first = np.ndarray(form.shape, dtypes.read_numpy(form.dtype), host.pages.memory, origin)
-        shape, strides = (last_at // ALIGN_BYTES + 1, *form.shape), (ALIGN_BYTES, *first.strides)
-        slots = np.ndarray(shape, first.dtype, host.pages.memory, origin, strides)
-        return _Run(form, form.shape, first.dtype, slots, last_at)
+        # Within this extent. The one that fills the batch goes the other way, which seals it.
+        last_at = min(at + count - size_bytes, self._room_bytes - 2 * size_bytes)
+        dtype = dtypes.read_numpy(form.dtype)
+        return _Run(form, form.shape, dtype, host.pages.memory, start - at, last_at)
 
     def put(self, key: int, form: Form, part: Part, level: Level, wait: Wait) -> None:
         """Without the lock. If it fails, an earlier snapshot of that key still stands."""

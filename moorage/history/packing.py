@@ -45,7 +45,7 @@ class Packing:
     def note_pace(self, size_bytes: int, took_s: float) -> None:
         """A pause says little of the burst that follows it, so it counts only so far."""
         found, was = took_s / max(1, size_bytes), self._pace_s_per_byte
-        self._pace_s_per_byte += (min(found, 4 * was or found) - was) / 4
+        self._pace_s_per_byte += (min(found, 4 * was or found) - was) / 6
 
     def stop_packing(self) -> None:
         self._choose = None

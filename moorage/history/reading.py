@@ -45,10 +45,10 @@ class Reading:
         with store.lock:
             memory: Bytes | memoryview | None = store.loose.get(frame)
             if memory is None:
-                extents = frame.copies.get(store.host)
-                if frame.is_packed or not extents or at + size_bytes > extents[0][1]:
+                extents = blocks.within(frame.copies.get(store.host, []), at, size_bytes)
+                if frame.is_packed or len(extents) != 1:
                     return None
-                memory, at = store.host.pages.memory, extents[0][0] + at
+                memory, at = store.host.pages.memory, extents[0][0]
             out[...] = np.ndarray(form.shape, dtype, memory, at)
             self._note_read(entry.key)
             # Its standing is brought up to date when the job moves on.

@@ -15,6 +15,8 @@ _LEAST_YIELD = 0.2
 LATE_S = 0.01
 # With less of the cache free, the job is about to block.
 _TIGHT = 0.25
+# While the cache has room, a link that is this much slower than the job costs less than packing.
+_NEARLY = 1.2
 
 
 class Model(NamedTuple):
@@ -51,7 +53,7 @@ def keeps_up(load: Load, link_s_per_byte: float) -> bool:
     """Whether raw data costs the job nothing, so that it need not even be looked at."""
     raw_s = load.size_bytes * link_s_per_byte
     behind_s = load.backlog_s + (load.unsent_bytes - load.size_bytes) * link_s_per_byte
-    return raw_s <= load.pace_s and behind_s <= 2 * LATE_S
+    return raw_s <= load.pace_s * _NEARLY and (load.free_share > _TIGHT or behind_s <= 2 * LATE_S)
 
 
 def choose(load: Load, model: Model) -> Choice:

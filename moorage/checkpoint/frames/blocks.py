@@ -23,7 +23,9 @@ def within(extents: Extents, start: int, size_bytes: int) -> Extents:
     """Where a range of a frame's bytes lies."""
     found = []
     for origin, length in extents:
-        if start < length and size_bytes:
+        if not size_bytes:
+            break
+        if start < length:
             found.append((origin + start, count := min(length - start, size_bytes)))
             size_bytes -= count
         start = max(0, start - length)
