@@ -17,11 +17,20 @@ from history_fields import MB, Figures, fields, medians, slow_folder, warmed
 
 import moorage
 
-RANKS, CACHE, RATE = 4, "16M", 25 * MB
+# The ranks' slabs pack to 15, 9, 2 and 0 MiB: the caches would hold them if they were even.
+RANKS, CACHE, RATE = 4, "8M", 10 * MB
+# Together these hold three fifths of it.
+SHORT_CACHE = "4M"
 # The solver's own time for these steps is slept: four ranks cannot step on two cores at once.
 SNAPSHOTS, STEP_S = 160, 0.004
 ROUNDS = 5
-PLANS = {"flow": "flow", "greedy": "greedy", "none": False}
+PLANS = {
+    "flow": (CACHE, "flow"),
+    "greedy": (CACHE, "greedy"),
+    "none": (CACHE, False),
+    "flow_short": (SHORT_CACHE, "flow"),
+    "none_short": (SHORT_CACHE, False),
+}
 
 
 def rank_main(source: str, shared: str) -> None:
@@ -37,7 +46,8 @@ def rank_main(source: str, shared: str) -> None:
 
     def longest_s(plan: str) -> float:
         folder, waited_s = f"{shared}/{next(runs)}", 0.0
-        with warmed(moorage.History(folder, CACHE, comm=comm, borrow=PLANS[plan])) as history:
+        cache, borrow = PLANS[plan]
+        with warmed(moorage.History(folder, cache, comm=comm, borrow=borrow)) as history:
             meet()
             for index, slab in enumerate(slabs):
                 time.sleep(STEP_S)
@@ -80,6 +90,7 @@ def figures() -> Figures:
     return {f"balance_s_{plan}": seconds for plan, seconds in found.items()} | {
         "balance_speedup": found["none"] / found["flow"],
         "balance_speedup_greedy": found["none"] / found["greedy"],
+        "balance_speedup_short": found["none_short"] / found["flow_short"],
     }
 
 
