@@ -4,6 +4,7 @@ import contextlib
 import threading
 
 import numpy as np
+import psutil
 
 import moorage
 from moorage.history.engine import Methods
@@ -63,7 +64,7 @@ def stalled(history):
     try:
         yield flusher
     finally:
-        if flusher.is_running():
+        with contextlib.suppress(psutil.NoSuchProcess):
             flusher.resume()
 
 

@@ -37,32 +37,41 @@ def link_end_s(sends, model):
     return now
 
 
-def policy_s(arrivals, model, decide):
-    """Decides at each arrival, and whenever the packer or the link has finished something."""
-    now, waiting, left, events = 0, 0, list(arrivals), set(arrivals)
-    link_at, packed_at = 0, None
-    raw_s, gap_s = SIZE * model.link_s_per_byte, arrivals[1] - arrivals[0]
+def policy_s(arrivals, model, decide, least_s=None):
+    """Decides at each arrival, and whenever the packer or the link has finished something.
+
+    With `least_s`, snapshots are small, and gather in a batch until the job flushes.
+    """
+    left, events, waiting = list(arrivals), set(arrivals), []
+    link_at, packed_at, packing, batch, opened_at = 0, None, 0, 0, 0
+    link, gap_s = model.link_s_per_byte, arrivals[1] - arrivals[0]
+
+    def pack_s(size):
+        return model.call_s + size * model.pack_s_per_byte
+
     while events:
         events.remove(now := min(events))
-        while left and left[0] <= now:
-            waiting, _ = waiting + 1, left.pop(0)
+        if left and left[0] <= now:
+            opened_at, batch, _ = opened_at if batch else now, batch + SIZE, left.pop(0)
         if packed_at is not None and packed_at <= now:
-            link_at, packed_at = max(link_at, now) + raw_s * model.ratio, None
+            link_at, packed_at, packing = max(link_at, now) + packing * link, None, 0
             events.add(link_at)
+        backlog_s = max(0, link_at - now) + (packing + sum(waiting)) * link
+        if batch and not (least_s and left and should_grow(now - opened_at, least_s, backlog_s, 1)):
+            waiting, batch = [*waiting, batch], 0
         while waiting:
-            backlog_s = max(0, link_at - now) + (raw_s * model.ratio if packed_at else 0)
-            packer_s = packed_at - now if packed_at else 0
-            pack_s = model.call_s + SIZE * model.pack_s_per_byte
-            unsent = waiting * SIZE, waiting * pack_s, waiting * SIZE * model.ratio
-            load = Load(SIZE, *unsent, backlog_s, packer_s, gap_s * bool(left), 1)
-            choice = decide(load, model)
+            size, backlog_s = waiting[0], max(0, link_at - now) + packing * link
+            unsent = sum(waiting), sum(map(pack_s, waiting)), sum(waiting) * model.ratio
+            packer_s, pace_s = packed_at - now if packed_at else 0, gap_s * size / SIZE * bool(left)
+            choice = decide(Load(size, *unsent, backlog_s, packer_s, pace_s, 1), model)
             if choice == "wait" or (choice == "compress" and packed_at):
                 break
-            waiting -= 1
+            del waiting[0]
             if choice == "raw":
-                events.add(link_at := max(link_at, now) + raw_s)
+                events.add(link_at := max(link_at, now) + size * link)
             else:
-                events.add(packed_at := now + pack_s)
+                events.add(packed_at := now + pack_s(size))
+                packing = size * model.ratio
     assert not waiting
     return link_at
 
@@ -87,6 +96,19 @@ def test_it_is_near_the_optimum_where_each_fixed_choice_is_far_from_it():
     assert max(ratios["policy"]) <= 1.25
     assert math.fsum(ratios["policy"]) / 120 <= 1.03
     assert min(max(ratios["raw"]), max(ratios["compress"])) > 3
+
+
+def test_where_each_call_is_dear_batches_come_near_the_optimum_and_single_ones_do_not():
+    draw, batched, single = random.Random(1), [], []
+    for _ in range(60):
+        call_s, link_s = draw.uniform(2, 6), draw.uniform(1.5, 4)
+        model = Model(call_s, 0.1 / SIZE, draw.uniform(0.05, 0.3), link_s / SIZE)
+        arrivals = [n * 0.1 for n in range(7)]
+        best = best_s(arrivals, model)
+        batched.append(policy_s(arrivals, model, choose, least_s=1) / best)
+        single.append(policy_s(arrivals, model, choose) / best)
+    assert 1 - 1e-9 <= min(batched) <= max(batched) <= 1.4
+    assert math.fsum(batched) < 0.8 * math.fsum(single)
 
 
 @pytest.mark.parametrize(
