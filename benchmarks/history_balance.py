@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from history_fields import MB, Figures, fields, medians, slow_folder, warmed
+from throttled import measured_rates
 
 import moorage
 
@@ -80,6 +81,7 @@ def figures() -> Figures:
     }
     with tempfile.TemporaryDirectory() as home, slow_folder(RATE) as shared:
         np.save(source := Path(home) / "fields.npy", fields()[:SNAPSHOTS])
+        write_rate = measured_rates(shared)[0]
         done = subprocess.run(
             [*private, *mpirun, sys.executable, "-m", "mpi4py", __file__, source, shared],
             env=os.environ | {f"OMPI_MCA_{key}": value for key, value in transport.items()},
@@ -88,6 +90,7 @@ def figures() -> Figures:
         )
     found = json.loads(done.stdout)
     return {f"balance_s_{plan}": seconds for plan, seconds in found.items()} | {
+        "balance_write_mb_per_s": write_rate / MB,
         "balance_speedup": found["none"] / found["flow"],
         "balance_speedup_greedy": found["none"] / found["greedy"],
         "balance_speedup_short": found["none_short"] / found["flow_short"],

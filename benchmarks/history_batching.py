@@ -20,6 +20,7 @@ from history_fields import (
     slow_folder,
     warmed,
 )
+from throttled import measured_rates
 
 import moorage
 
@@ -83,6 +84,7 @@ def figures() -> Figures:
     steady = fields()[len(fields()) // 4 :][:32]
     for rate, count in LINKS.items():
         with slow_folder(rate) as shared:
+            found[f"batching_{rate // MB}_write_mb_per_s"] = measured_rates(shared)[0] / MB
             for size in SIZES:
                 seconds = compare(cut(steady, size) * (count // len(steady)), shared)
                 cell = f"batching_{rate // MB}_{size // KIB}k"

@@ -73,12 +73,12 @@ def warmed(history: moorage.History) -> moorage.History:
 
 
 def medians(runs: dict[str, Callable[[], float]], rounds: int, far: float = np.inf) -> Figures:
-    """They take turns. One that is `far` times the best in the first round is not run again."""
+    """They take turns. After two rounds, a peer that is `far` times the best peer is let off."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     names = list(runs)
-    for _ in range(rounds):
+    for done in range(1, rounds + 1):
         for name in names:
             times[name].append(runs[name]())
-        least = min(min(found) for found in times.values())
-        names = [n for n in reversed(names) if n == "ours" or min(times[n]) <= far * least]
+        least = min(min(found) for name, found in times.items() if name != "ours")
+        names = [n for n in names[::-1] if n == "ours" or done < 2 or min(times[n]) <= far * least]
     return {name: statistics.median(found) for name, found in times.items()}

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import linprog
 
-from moorage.policies.history.balance import Ranks, blocking_s, flow, greedy
+from moorage.policies.history.balance import Ranks, Transfer, blocking_s, flow, greedy
 
 SHAPES = ("nodes", "racks", "scarce", "one_hot", "lopsided", "irregular", "patchy")
 SIZES = (4, 8, 16, 32, 64, 128)
@@ -115,12 +115,21 @@ def elapsed_s(plan: Callable[[Ranks], object], ranks: Ranks, repeats: int = 3) -
     return float(np.median(times_s))
 
 
+def checked_s(ranks: Ranks, plan: tuple[Transfer, ...]) -> float:
+    taken = np.zeros_like(ranks.spare_bytes)
+    for _, lender, size_bytes in plan:
+        taken[lender] += size_bytes
+    if (taken > ranks.spare_bytes).any():
+        raise SystemExit("a plan gives a lender more than it has room for")
+    return blocking_s(ranks, plan)
+
+
 def figures() -> dict[str, float]:
     flow_ratios, greedy_ratios = [], []
     for ranks in (case(shape, n, seed) for shape in SHAPES for n in SIZES for seed in SEEDS):
         best_s = optimum(ranks)
-        flow_ratios.append(blocking_s(ranks, flow(ranks)) / best_s)
-        greedy_ratios.append(blocking_s(ranks, greedy(ranks)) / best_s)
+        flow_ratios.append(checked_s(ranks, flow(ranks)) / best_s)
+        greedy_ratios.append(checked_s(ranks, greedy(ranks)) / best_s)
     large = case("racks", 1024, 0)
     found = {
         "flow_vs_optimum": max(flow_ratios),

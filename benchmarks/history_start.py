@@ -15,6 +15,7 @@ from history_fields import (
     scratch,
     slow_folder,
 )
+from throttled import measured_rates
 
 import moorage
 
@@ -42,6 +43,7 @@ def blocked_s(kind: str, count: int, shared: Path) -> float:
 def figures() -> Figures:
     found, speedups = {}, []
     with slow_folder(RATE) as shared:
+        found["start_write_mb_per_s"] = measured_rates(shared)[0] / MB
         for count in SNAPSHOTS:
             kinds = ("ours", "first", "never")
             each = medians(

@@ -95,7 +95,7 @@ class Engine:
         directory, readonly = self._options.directory, self._options.readonly
         if not readonly:
             make_durably(directory)
-        folder = self._folder = Folder.at(directory)
+        folder = self.folder = Folder.at(directory)
         self._stack.callback(folder.close)
         if readonly and not journal.newest_index(folder):
             raise CheckpointError(f"{printable(directory)} holds no history")
@@ -113,7 +113,7 @@ class Engine:
         return journal.read(folder, directory, salvage=not self.attempt)
 
     def _assemble(self, stored: journal.Stored) -> None:
-        store, folder, options, methods = self.store, self._folder, self._options, self._methods
+        store, folder, options, methods = self.store, self.folder, self._options, self._methods
         self.ledger = Ledger(store, stored.frames)
         # Written in the background: the first put need not wait for the file system.
         base = journal.base_of(stored) if self.attempt else b""
@@ -131,10 +131,10 @@ class Engine:
         self.sources = Sources(store, folder)
         self._stack.callback(self.sources.close)
         split = functools.partial(splitting.split, store, self.ledger)
-        self._prefetch = Prefetch(store, self.sources, self._codec, split)
-        self._stack.callback(self._prefetch.close, _TIDY_S)
-        self._reading = Reading(store, self.sources, self._prefetch)
-        parts = self._filling, self.packing, self.outflow, self._prefetch
+        self.prefetch = Prefetch(store, self.sources, self._codec, split)
+        self._stack.callback(self.prefetch.close, _TIDY_S)
+        self._reading = Reading(store, self.sources, self.prefetch)
+        parts = self._filling, self.packing, self.outflow, self.prefetch
         store.movers = [*(part.advance for part in parts), self._wind_clock]
         store.undertakers = [self.packing.bury, self.outflow.bury]
 
@@ -157,7 +157,8 @@ class Engine:
     @property
     def _needs_clock(self) -> bool:
         """For what only time brings about: a batch's end, a retry, and a note of the drops."""
-        return bool(self._filling.open or self.ledger.has_notes or self.outflow.fault)
+        is_stuck = self.outflow.fault or self._link.unsent
+        return bool(self._filling.open or self.ledger.has_notes or is_stuck)
 
     def _move_on(self, is_due: bool) -> bool:
         with self.store.changed:
@@ -170,7 +171,7 @@ class Engine:
 
     def put(self, key: int, value: Any) -> None:
         self._refuse_if_unwritable()
-        self._prefetch.is_paused = True
+        self.prefetch.is_paused = True
         is_plain = type(value) is np.ndarray and not providers.has_users_providers()
         if is_plain and self._filling.put_like_last(key, value):
             return
@@ -210,7 +211,7 @@ class Engine:
         store = self.store
         with store.changed:
             store.reconsider(store.order.replace(keys))
-            self._prefetch.is_paused = False
+            self.prefetch.is_paused = False
             store.advance()
 
     def flush(self, timeout_s: float | None = None) -> None:
@@ -222,7 +223,7 @@ class Engine:
             return self.ledger.is_settled
 
         with self.store.changed:
-            self._prefetch.is_paused = False
+            self.prefetch.is_paused = False
             if not self.ledger.is_settled:
                 self.wait_for(is_settled)
             for frame in self.ledger.lost:
@@ -264,13 +265,13 @@ class Engine:
                 self._tidy()
 
     def _tidy(self) -> None:
-        if journal.newest_index(self._folder) != self.attempt:
+        if journal.newest_index(self.folder) != self.attempt:
             return
-        journal.remove_segments_but(self._folder, self.ledger.files)
+        journal.remove_segments_but(self.folder, self.ledger.files)
         if not self.store.entries:
             with contextlib.suppress(OSError):
                 journal.begin(
-                    self._folder, self.attempt, journal.base_of(journal.Stored({}, [])), ()
+                    self.folder, self.attempt, journal.base_of(journal.Stored({}, [])), ()
                 )
 
     def _entry(self, key: int) -> Entry:

@@ -1,41 +1,65 @@
 """The lender's side: other ranks' frames in this cache, flushed and evicted like its own."""
 
+import contextlib
+import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from moorage.checkpoint.attempt import WRITER
+from moorage.checkpoint.folder import attempt_path
 from moorage.checkpoint.frames import blocks
+from moorage.checkpoint.frames.files import rank_name
 from moorage.history import post
+from moorage.history.engine import Engine
 from moorage.history.frames import HOST, Frame, Stage
-from moorage.history.outflow import Outflow
 from moorage.history.post import Post
-from moorage.history.store import Store
 from moorage.protocol.history import Extents
 
 # Guests never take the last of the cache, where this rank's next put must land.
 KEPT_SHARE = 0.1
+# How long it takes no guests after one could not be written.
+_REST_S = 10.0
 
 
 class Guests:
-    """Its thread is the only one that may use `mail`; others `say` things."""
+    """Its thread is the only one that may use `mail`; others `tell` things."""
 
     def __init__(
-        self, store: Store, outflow: Outflow, mail: Post, say: Callable[[int, post.Message], None]
+        self, engine: Engine, mail: Post, tell: Callable[[int, post.Message], None]
     ) -> None:
-        self._store, self._outflow, self._mail, self._say = store, outflow, mail, say
+        self._store, self._outflow, self._folder = engine.store, engine.outflow, engine.folder
+        self._mail, self._tell = mail, tell
         self._frames: dict[tuple[int, int], Frame] = {}
         self._unflushed: set[Frame] = set()
+        self._flushed: deque[Frame] = deque()
         self.unflushed_bytes = 0
-        outflow.on_guest = self._report
+        self._sees_folder_of: dict[int, bool] = {}
+        self._rests_until = 0.0
+        engine.outflow.on_guest = self._report
 
-    def hear_lend(self, owner: int, lend: post.Lend, *, is_open: bool) -> None:
+    @property
+    def is_open(self) -> bool:
+        return not self._outflow.fault and time.monotonic() >= self._rests_until
+
+    def hear_lend(self, owner: int, lend: post.Lend, *, is_stopping: bool) -> None:
         host, extents = self._store.host, None
+        if owner not in self._sees_folder_of:
+            self._sees_folder_of[owner] = self._finds_writer(owner, lend)
         with self._store.changed:
-            left_bytes = host.room_bytes - lend.size_bytes
-            if is_open and not self._outflow.fault and left_bytes >= KEPT_SHARE * host.size_bytes:
+            has_room = host.room_bytes - lend.size_bytes >= KEPT_SHARE * host.size_bytes
+            if has_room and self.is_open and self._sees_folder_of[owner] and not is_stopping:
                 extents = host.reserve(lend.size_bytes)
         # The bytes are on their way, and must be taken off the wire in any case.
         views = host.views(extents, lend.size_bytes) if extents else [_scrap(lend.size_bytes)]
         self._mail.receive(owner, views, partial(self._admit, owner, lend, extents, views))
+
+    def _finds_writer(self, owner: int, lend: post.Lend) -> bool:
+        """By the path that the flusher will take. On a node's own disk it leads elsewhere."""
+        path = f"../{rank_name(owner)}/{attempt_path(lend.attempt)}/{WRITER}"
+        with contextlib.suppress(OSError):
+            return self._folder.read(path) == lend.writer
+        return False
 
     def _admit(
         self, owner: int, lend: post.Lend, extents: Extents | None, views: list[memoryview]
@@ -45,14 +69,14 @@ class Guests:
         with store.changed:
             if not extents or not is_right:
                 store.host.space.give(extents or [])
-                self._say(owner, post.Declined(lend.number))
+                self._tell(owner, post.Declined(lend.number, not self._sees_folder_of[owner]))
                 return
             frame = self._frames[owner, lend.number] = Frame(lend.number, Stage.READY, HOST)
             frame.owner, frame.live, frame.parts = (owner, lend.attempt), 1, lend.parts
             frame.raw_bytes = frame.stored_bytes = lend.size_bytes
             self._unflushed.add(frame)
             self.unflushed_bytes += lend.size_bytes
-            self._say(owner, post.Held(lend.number))
+            self._tell(owner, post.Held(lend.number))
             store.install(store.host, frame, extents)
             self._outflow.add(frame)
             store.advance()
@@ -64,7 +88,7 @@ class Guests:
             if not frame or store.host not in frame.copies:
                 self._frames.pop((owner, number), None)
                 # In turn, so that it comes after the word on where the frame has been placed.
-                self._say(owner, post.Here(number, 0))
+                self._tell(owner, post.Here(number, 0))
                 return
             store.pin(frame)
         views = store.host.views(frame.copies[store.host], frame.stored_bytes)
@@ -83,16 +107,32 @@ class Guests:
                 self._store.bury_if_dead(frame)
                 self._store.advance()
 
-    def _report(self, frame: Frame, fault: str | None) -> None:
+    def tend(self, *, is_stopping: bool) -> None:
+        """With the lock: tell owners what has been evicted, and what cannot be flushed here."""
+        while self._flushed and not self._flushed[0].copies:
+            frame = self._flushed.popleft()
+            if frame.owner and frame.live and not is_stopping:
+                self._frames.pop((frame.owner[0], frame.number), None)
+                self._tell(frame.owner[0], post.Here(frame.number, 0))
+        if self._outflow.fault:
+            for frame in [frame for frame in self._unflushed if frame.stage is Stage.READY]:
+                self._outflow.take_back(frame)
+                self._report(frame, True)
+
+    def _report(self, frame: Frame, has_failed: bool) -> None:
         """It has become durable, or failed to, or is about to be freed."""
         assert frame.owner
-        if fault:
-            self._say(frame.owner[0], post.Trouble(fault))
-        elif frame in self._unflushed:
-            self._unflushed.remove(frame)
-            self.unflushed_bytes -= frame.stored_bytes
-            if frame.place:
-                self._say(frame.owner[0], post.Placed(frame.number, frame.place))
+        if frame not in self._unflushed:
+            return
+        self._unflushed.remove(frame)
+        self.unflushed_bytes -= frame.stored_bytes
+        if has_failed:
+            # It stays until its owner has taken it back.
+            frame.stage, self._rests_until = Stage.LOST, time.monotonic() + _REST_S
+            self._tell(frame.owner[0], post.Trouble(frame.number))
+        elif frame.place:
+            self._flushed.append(frame)
+            self._tell(frame.owner[0], post.Placed(frame.number, frame.place))
 
 
 def _scrap(size_bytes: int) -> memoryview:

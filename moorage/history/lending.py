@@ -3,6 +3,7 @@
 A thread of each rank does it all, so no put is collective and no rank waits for another's step.
 """
 
+import math
 import threading
 import time
 from collections import deque
@@ -28,6 +29,7 @@ _BUSY_ROUND_S, _IDLE_ROUND_S, _RANK_S = 0.002, 0.02, 5e-5
 _BUSY_POLL_S, _IDLE_POLL_S = 0.0002, 0.004
 # With no round in this time, some rank is taken to be dead.
 SILENCE_S = 120.0
+_LONG_TURN_S = 0.5
 # Until they have been measured: to another node, and within one.
 _FIRST_RATES = (1e9, 2e9)
 _RUNNING, _CLOSING, _LEAVING = range(3)
@@ -53,12 +55,13 @@ class Lending:
         self._outbox: deque[tuple[int, post.Message]] = deque()
         self._wake, self._ended = threading.Event(), threading.Event()
         self._state, self._quiet_rounds = _RUNNING, 0
-        self._heard_at = self._round_at = time.monotonic()
+        self._turn_at = self._next_round_from = time.monotonic()
+        self._silent_s = 0.0
         self._is_wanted = self._is_halted = False
         self._fault: str | None = None
         with self._store.changed:
-            self._guests = Guests(self._store, engine.outflow, self._mail, self._say)
-            self._loans = Loans(engine, self._mail, self._say, self._silence, self._note_sent)
+            self._guests = Guests(engine, self._mail, self._tell)
+            self._loans = Loans(engine, self._mail, self._tell, self._silence, self._note_sent)
             engine.outflow.window_bytes = self._store.host.size_bytes // 8
             engine.check_lenders = self._check
         threading.Thread(target=self._work, name="moorage-lending", daemon=True).start()
@@ -67,33 +70,32 @@ class Lending:
         """Wait for all ranks to close, or else only until all that was lent is durable."""
         self._state = _CLOSING if with_all else _LEAVING
         self._wake.set()
-        give_up = time.monotonic() + FLUSH_WAIT_S
+        give_up = time.monotonic() + (math.inf if with_all else FLUSH_WAIT_S)
         try:
-            while not self._ended.wait(0.1) and not self._silence():
-                if not with_all and (time.monotonic() > give_up or self._engine.outflow.fault):
-                    break
+            while not (self._ended.wait(0.1) or self._silence() or time.monotonic() > give_up):
+                pass
         finally:
-            self.halt()
+            self._is_halted = True
+            self._wake.set()
+            self._ended.wait()
         return self._quiet_rounds > 1
 
-    def halt(self) -> None:
-        self._is_halted = True
-        self._wake.set()
-        self._ended.wait()
+    def leave(self) -> None:
+        self.stop(with_all=False)
 
-    def _say(self, to: int, message: post.Message) -> None:
+    def _tell(self, to: int, message: post.Message) -> None:
         self._outbox.append((to, message))
         self._wake.set()
 
     def _silence(self) -> str | None:
         if self._ended.is_set():
             return self._fault or "the ranks have stopped lending"
-        if time.monotonic() - self._heard_at > SILENCE_S:
+        if self._silent_s > SILENCE_S:
             return f"some rank has not answered for {SILENCE_S:g} s"
         return None
 
     def _check(self) -> None:
-        if self._loans.is_busy and (fault := self._silence()):
+        if self._loans.is_busy() and (fault := self._silence()):
             raise CheckpointError(
                 f"snapshots after {self._engine.ledger.last_durable} are with another rank: {fault}"
             )
@@ -127,7 +129,9 @@ class Lending:
 
     def _turn(self) -> bool:
         """Whether anything happened."""
-        mail, is_active = self._mail, bool(self._outbox)
+        mail, is_active, now = self._mail, bool(self._outbox), time.monotonic()
+        # Time in which this rank did not run either, as in a suspended job, is nobody's silence.
+        self._silent_s, self._turn_at = self._silent_s + min(now - self._turn_at, _LONG_TURN_S), now
         while self._outbox:
             mail.send(*self._outbox.popleft())
         for origin, message in mail.arrivals():
@@ -136,19 +140,22 @@ class Lending:
         is_active |= mail.finish_some()
         is_urgent = self._is_wanted or self._state or self._store.job_waits
         pause_s = (_BUSY_ROUND_S if is_urgent else _IDLE_ROUND_S) + _RANK_S * mail.size
-        if not mail.is_gathering and time.monotonic() >= self._round_at + pause_s:
+        if not mail.is_gathering and time.monotonic() >= self._next_round_from + pause_s:
             with self._store.changed:
+                self._guests.tend(is_stopping=self._loans.is_stopping)
                 row = self._row()
             mail.start_gathering(row)
         if (table := mail.gathered()) is not None:
+            began = time.monotonic()
             self._act_on(_Row(*table.T))
-            self._heard_at = self._round_at = time.monotonic()
+            # Planning leaves this thread at least half of its time.
+            self._silent_s, self._next_round_from = 0, 2 * time.monotonic() - began
         return is_active
 
     def _hear(self, origin: int, message: post.Message) -> None:
         match message:
             case post.Lend():
-                self._guests.hear_lend(origin, message, is_open=not self._loans.is_stopping)
+                self._guests.hear_lend(origin, message, is_stopping=self._loans.is_stopping)
             case post.Want(number):
                 self._guests.hear_want(origin, number)
             case post.Release(number):
@@ -161,12 +168,17 @@ class Lending:
         own_bytes = host.size_bytes - host.room_bytes - self._guests.unflushed_bytes
         short_bytes = (1 - _HIGH_SHARE) * host.size_bytes - host.room_bytes
         overflow = max(0, min(outflow.ready_bytes - self._guests.unflushed_bytes, short_bytes))
+        # Until its index is begun, which deletes segments that it does not know, it sends nothing.
+        overflow *= outflow.has_been_up
+        gives_up = self._state == _LEAVING and bool(outflow.fault)
         # It keeps as much again as it has unflushed, for what it is about to put.
         spare = max(0, host.room_bytes - KEPT_SHARE * host.size_bytes - max(0, own_bytes))
-        is_busy = self._loans.is_busy or self._guests.unflushed_bytes or self._outbox
+        is_busy = (
+            self._loans.is_busy(gives_up=gives_up) or self._guests.unflushed_bytes or self._outbox
+        )
         return _Row(
             overflow,
-            0 if overflow or outflow.fault else spare,
+            spare if self._guests.is_open and not overflow else 0,
             1 / outflow.link_s_per_byte,
             self._rates[0],
             self._rates[1],
@@ -188,14 +200,14 @@ class Lending:
         self._engine.packing.lenders_have_room = bool(has_room)
         self._is_wanted = bool(all_.overflow_bytes.any() and all_.spare_bytes.any())
         if self._is_wanted and all_.overflow_bytes[rank]:
-            for borrower, lender, size_bytes in self._plan(self._ranks_of(all_)):
-                if borrower == rank:
-                    self._loans.lend(lender, size_bytes)
+            plan = self._plan(self._ranks_of(all_))
+            self._loans.lend([(lender, size) for owner, lender, size in plan if owner == rank])
 
     def _ranks_of(self, all_: _Row) -> balance.Ranks:
         far, near = _classes(all_.far_rate), _classes(all_.near_rate)
         rates = np.where(self._nodes[:, None] == self._nodes, near[:, None], far[:, None])
         np.fill_diagonal(rates, 0)
+        rates[self._mail.rank, list(self._loans.strangers)] = 0
         return balance.Ranks(
             all_.overflow_bytes.astype(np.int64),
             all_.spare_bytes.astype(np.int64),

@@ -4,6 +4,8 @@ import contextlib
 import os
 import socket
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
@@ -20,7 +22,7 @@ from moorage.units import printable
 _FAULTS = (OSError, EOFError, packets.ProtocolError)
 # Python can take this long to start from a busy shared file system.
 _START_S = 60.0
-_RETRY_S = 1.0
+_RETRY_S, _POLL_S = 1.0, 0.002
 
 
 class Listener(Protocol):
@@ -38,6 +40,7 @@ class Link:
         self._request, self._fds = request, fds
         self._prepare: Callable[[], None] | None = prepare
         self._sock: socket.socket | None = None
+        self.unsent: deque[bytes] = deque()
         self._closing = threading.Event()
         self._asks_daemon = bool(os.environ.get(job.SOCKET_VARIABLE))
         self._thread: threading.Thread | None = None
@@ -49,17 +52,30 @@ class Link:
         self._thread.start()
 
     def send(self, message: msgspec.Struct) -> None:
-        """If the flusher has died, the listener is about to hear so."""
-        if sock := self._sock:
-            with contextlib.suppress(OSError):
-                packets.send(sock, message)
+        """Under the store's lock, so it never blocks, whatever has become of the flusher."""
+        self.unsent.append(msgspec.json.encode(message))
+        self.drain()
+
+    def drain(self) -> None:
+        try:
+            while self.unsent and (sock := self._sock):
+                sock.send(self.unsent[0], socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+                self.unsent.popleft()
+        except BlockingIOError:
+            pass
+        except OSError:  # The listener is about to hear of its end.
+            self.unsent.clear()
 
     def close(self, timeout_s: float) -> bool:
         """Whether the flusher has finished and gone in that time."""
+        give_up = time.monotonic() + timeout_s
         self._closing.set()
+        while self.unsent and self._sock and time.monotonic() < give_up:
+            time.sleep(_POLL_S)
+            self.drain()
         self._hang_up()
         if self._thread:
-            self._thread.join(timeout_s)
+            self._thread.join(max(0, give_up - time.monotonic()))
         return not (self._thread and self._thread.is_alive())
 
     def _hang_up(self) -> None:

@@ -48,8 +48,8 @@ class Outflow:
         self._link_s, self._link_bytes = _FIRST_S, _FIRST_BYTES
         # With a bound on what the flusher has of the cache, the rest can still go to a lender.
         self.window_bytes: int | None = None
-        self.on_guest: Callable[[Frame, str | None], None] = lambda frame, fault: None
-        self.is_up = False
+        self.on_guest: Callable[[Frame, bool], None] = lambda frame, has_failed: None
+        self.is_up = self.has_been_up = False
         self.fault: str | None = None
         self.faults, self.last_fault = 0, ""
         self.retry_at = self._hurried_at = 0.0
@@ -80,6 +80,7 @@ class Outflow:
     def advance(self) -> None:
         if not self.is_up:
             return
+        self._link.drain()
         while self.ready and time.monotonic() >= self.retry_at:
             if not self._send(next(iter(self.ready))):
                 break
@@ -149,7 +150,7 @@ class Outflow:
         if frame.stage is Stage.READY:
             self.take_back(frame)
         if frame.owner:
-            self.on_guest(frame, None)
+            self.on_guest(frame, False)
         elif frame.stage is not Stage.DURABLE:
             self._ledger.void(frame)
         elif frame.place:
@@ -160,7 +161,7 @@ class Outflow:
         with self._store.changed:
             match message:
                 case wire.Ready():
-                    self.is_up = True
+                    self.is_up = self.has_been_up = True
                     for note, _ in self._ledger.unanswered.values():
                         self._link.send(note)
                 case wire.Staged(ticket, xxh3, fault) if ticket in self._sent:
@@ -183,6 +184,7 @@ class Outflow:
     def hear_end(self, fault: str | None) -> None:
         with self._store.changed:
             self.is_up = False
+            self._link.unsent.clear()
             for ticket in list(self._sent):
                 self._retry(self._end(ticket))
             if fault:
@@ -235,7 +237,7 @@ class Outflow:
         self._store.secure(frame, DURABLE)
         if frame.owner:
             frame.stage = Stage.DURABLE
-            self.on_guest(frame, None)
+            self.on_guest(frame, False)
             self._store.bury_if_dead(frame)
         else:
             self._ledger.gain(place)
@@ -243,12 +245,14 @@ class Outflow:
 
     def _hear_failed(self, ticket: int | None, reason: str, *, is_damaged: bool) -> None:
         frame = None if ticket is None else self._end(ticket)
+        if frame and frame.owner:
+            self.on_guest(frame, True)
+            self._store.bury_if_dead(frame)
+            return
         if not frame or not is_damaged:
             self.note_fault(reason)
         if not frame:
             return
-        if frame.owner:
-            self.on_guest(frame, reason)
         for disk in self._store.disks:
             if is_damaged and disk in frame.copies:
                 disk.give_up(f"it {reason}")

@@ -13,47 +13,57 @@ from moorage.protocol.history import Place
 _WORDS, _BYTES = 1, 2
 
 
-class Lend(msgspec.Struct, tag=True, array_like=True):
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Lend(_Message):
     """The frame's bytes follow. It is answered by Held or Declined."""
 
     number: int
     attempt: int
+    # What the owner has announced in its folder.
+    writer: bytes
     size_bytes: int
     xxh3: str
     parts: list[tuple[int, int]]
 
 
-class Held(msgspec.Struct, tag=True, array_like=True):
+class Held(_Message):
     number: int
 
 
-class Declined(msgspec.Struct, tag=True, array_like=True):
+class Declined(_Message):
     number: int
+    # The lender does not see the owner's folder.
+    is_stranger: bool
 
 
-class Placed(msgspec.Struct, tag=True, array_like=True):
+class Placed(_Message):
     """It is in its owner's folder, and synced."""
 
     number: int
     place: Place
 
 
-class Trouble(msgspec.Struct, tag=True, array_like=True):
-    reason: str
+class Trouble(_Message):
+    """The lender cannot flush it, and keeps it until it is released."""
 
-
-class Want(msgspec.Struct, tag=True, array_like=True):
     number: int
 
 
-class Here(msgspec.Struct, tag=True, array_like=True):
+class Want(_Message):
+    number: int
+
+
+class Here(_Message):
     """The frame's bytes follow, unless the size is 0: the lender has evicted it."""
 
     number: int
     size_bytes: int
 
 
-class Release(msgspec.Struct, tag=True, array_like=True):
+class Release(_Message):
     number: int
 
 

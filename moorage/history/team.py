@@ -78,7 +78,7 @@ class Team:
         from moorage.history.lending import Lending
 
         self._lending = Lending(engine, self._comm.Dup(), self._hosts, plan)
-        self._ranks.before_shutdown(self._lending.halt)
+        self._ranks.before_shutdown(self._lending.leave)
 
     def stop_lending(self, *, with_all: bool) -> bool:
         """Whether all that was lent has been accounted for."""

@@ -132,3 +132,52 @@ def test_one_ranks_fault_reaches_all_and_one_that_leaves_holds_nobody_up(folder,
     for name, count in ("rank-00000", 30), ("rank-00001", 4), ("open/rank-00001", 1):
         with moorage.History(folder / name, readonly=True) as history:
             assert len(history) == count
+
+
+def test_what_is_lent_is_safe_from_a_slow_start_a_failing_lender_and_an_early_finalize(
+    folder, start
+):
+    source = """
+        import resource
+        from moorage.history import journal
+        def fill(history, count=22):
+            for index in range(count * (rank == 0)):
+                history.put(index, noise(index))
+        def fill_with_flusher_stopped(history):
+            flusher = own_flusher(history)
+            meet()
+            flusher.suspend() if rank == 0 else None
+            fill(history)
+            flusher.resume()
+
+        begin = journal.begin
+        journal.begin = lambda *given: (time.sleep(0.5 * (rank == 0)), begin(*given))
+        with moorage.History(folder + "/slow", "1M", comm=comm) as history:
+            fill(history, 40)
+        journal.begin = begin
+
+        with moorage.History(folder + "/failing", "1M", comm=comm) as history:
+            if rank == 1:
+                own_flusher(history).rlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+            fill_with_flusher_stopped(history)
+
+        # As on the nodes' own disks, each rank's folder is out of the other's sight.
+        os.makedirs(f"{folder}/apart-{rank}/rank-00000", exist_ok=True)
+        with moorage.History(f"{folder}/apart-{rank}", "1M", comm=comm) as history:
+            flusher = own_flusher(history)
+            if rank == 0:
+                flusher.suspend()
+                fill(history, 15)
+                while not history._team._lending._loans.strangers:
+                    time.sleep(0.01)
+                flusher.resume()
+
+        history = moorage.History(folder + "/final", "1M", comm=comm)
+        fill_with_flusher_stopped(history)
+        MPI.Finalize()
+        """
+    job = start(SETUP + source, folder, ranks=2).finish()
+    assert job.errors == "moorage: rank 1 lends no cache: it does not see this rank's folder\n"
+    for name, count in ("slow", 40), ("failing", 22), ("apart-0", 15), ("final", 22):
+        with moorage.History(folder / name / "rank-00000", readonly=True) as history:
+            assert [same(history.get(index), noise(index)) for index in history] == [True] * count

@@ -20,6 +20,8 @@ from moorage.units import printable
 # Frames that wait together go in one write, of up to so much.
 _BATCH_BYTES, _MOST_IN_A_BATCH = 2 << 20, 128
 
+# A lender may serve hundreds of owners, and keeps open the segments of the latest.
+_MOST_SERIES = 32
 # An order, its bytes, their checksum, and those of their parts.
 _Loaded = tuple[wire.Write, list[memoryview], str, tuple[str, ...]]
 
@@ -158,6 +160,9 @@ class Appender:
             home = f"../{rank_name(owner[0])}" if owner else "."
             attempt = owner[1] if owner else client.request.attempt
             self._series[owner] = Series(client.folder, home, attempt)
+        self._series[owner] = self._series.pop(owner)
+        if len(self._series) > _MOST_SERIES:
+            del self._series[next(filter(None, self._series))]
         segment = self._series[owner].current()
         placed, start = [], segment.size_bytes
         for order, _, sum_, parts in loaded:
