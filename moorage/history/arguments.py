@@ -66,7 +66,8 @@ def checked_device_cache(size: Any) -> int | None:
 
 
 def checked_levels(levels: Any) -> list[tuple[str, int | None]]:
-    if not isinstance(levels, list | tuple | None) or len(levels or ()) > MOST_LEVELS:
+    is_list = isinstance(levels, list | tuple | None) and len(levels or ()) <= MOST_LEVELS
+    if not is_list or any(map(_is_size, levels or ())):
         raise BadInputError(
             f"levels={printable(repr(levels))}: not a list of up to {MOST_LEVELS} folders; "
             'write ["/local"], or [("/local", "100G")]'
@@ -77,6 +78,13 @@ def checked_levels(levels: Any) -> list[tuple[str, int | None]]:
         else (checked_path("levels", level), None)
         for level in levels or ()
     ]
+
+
+def _is_size(level: Any) -> bool:
+    """As where the brackets round a folder and its size are missing."""
+    with contextlib.suppress(BadInputError):
+        return isinstance(level, str) and parse_size_bytes(level) >= 0
+    return False
 
 
 def checked_flag(name: str, value: Any) -> bool:

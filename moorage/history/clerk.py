@@ -6,24 +6,24 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
+Task = Callable[[], None]
+
 
 class Clerk:
     def __init__(self, period_s: float) -> None:
         self._period_s = period_s
         self._bell: SimpleQueue[None] = SimpleQueue()
-        self._is_rung = self._is_ticking = self._is_stopped = False
+        self._is_ticking = self._is_stopped = False
         self._thread: threading.Thread | None = None
 
-    def start(self, work: Callable[[bool], bool]) -> None:
+    def start(self, work: Callable[[bool], bool], guarded: Callable[[Task], Task]) -> None:
         """`work` hears whether a period has passed, and says whether it wants the next."""
-        self._thread = threading.Thread(
-            target=self._serve, args=(work,), name="moorage-clerk", daemon=True
-        )
+        serve = guarded(lambda: self._serve(work))
+        self._thread = threading.Thread(target=serve, name="moorage-clerk", daemon=True)
         self._thread.start()
 
     def ring(self) -> None:
-        if not self._is_rung:
-            self._is_rung = True
+        if self._bell.empty():
             self._bell.put(None)
 
     def ring_later(self) -> None:
@@ -44,7 +44,7 @@ class Clerk:
             if self._is_stopped:
                 return
             # Before the work, so that no word that is left during it goes unheard.
-            self._is_rung = self._is_ticking = False
+            self._is_ticking = False
             is_due = due_at is not None and time.monotonic() >= due_at
             if work(is_due):
                 self._is_ticking = True

@@ -24,6 +24,7 @@ BANDS = 6
 # What a frame costs the packer beside its bytes: mostly Python, and two changes of thread.
 CALL_S = 1e-4
 
+Error = zstandard.ZstdError
 _contexts = threading.local()
 
 

@@ -54,8 +54,10 @@ class Cuda:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             if self._last_use:
                 self._stream.wait_event(self._last_use)
-            yield
-            self._stream.synchronize()
+            try:
+                yield
+            finally:
+                self._stream.synchronize()
 
     def register(self, address: int, size_bytes: int) -> Callable[[], object] | None:
         """Returns how to undo it. Where it is refused, copies go through the driver's buffer."""
@@ -81,7 +83,8 @@ class Device(Level):
         """With no size, as much as the host cache, up to a tenth of what the device has free."""
         size_bytes = size_bytes or min(store.host.size_bytes, driver.free_bytes() // 10)
         size_bytes = max(store.frame_bytes, size_bytes - size_bytes % BLOCK_BYTES)
-        with torch.inference_mode(False):
+        # The job's queued work may still use the block that the allocator gives.
+        with torch.inference_mode(False), driver.in_job():
             self._memory = torch.empty(size_bytes, dtype=torch.uint8, device=name)
         super().__init__(DEVICE, size_bytes, store.order)
         self.space.give([(0, size_bytes)])
@@ -125,7 +128,7 @@ class Device(Level):
             del self._waiting[frame]
             frame.stage = Stage.AWAY
             self._store.pin(frame)
-            self._worker.submit(partial(self._download, frame, extents))
+            self._worker.submit(self._store.guarded(partial(self._download, frame, extents)))
 
     def prefetch(self, frame: Frame, wanted_at: int) -> bool:
         if not frame.on_device or self in frame.copies or DEVICE in frame.fetching or frame.fault:
@@ -137,7 +140,7 @@ class Device(Level):
         self._store.pin(frame)
         frame.fetching.add(DEVICE)
         self._uploads += 1
-        self._worker.submit(partial(self._upload, frame, extents))
+        self._worker.submit(self._store.guarded(partial(self._upload, frame, extents)))
         return True
 
     def _download(self, frame: Frame, extents: Extents) -> None:

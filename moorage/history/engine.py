@@ -35,7 +35,7 @@ from moorage.history.sources import Sources
 from moorage.history.store import Store
 from moorage.policies.history import batching
 from moorage.protocol import history as wire
-from moorage.units import printable
+from moorage.units import format_size, printable
 
 if TYPE_CHECKING:
     from moorage.history.device import Cuda
@@ -44,7 +44,6 @@ Found = TypeVar("Found")
 
 _ADVICE = "close its History, use another folder, or pass readonly=True"
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.ENOSPC, errno.EDQUOT)
-_POLL_S = 0.05
 _TIDY_S = 10.0
 
 
@@ -87,6 +86,8 @@ class Engine:
             for path, size_bytes in options.levels:
                 store.disks.append(Disk(path, size_bytes, sharers, store.order))
                 self._stack.callback(store.disks[-1].close)
+                if store.disks[-1].size_bytes < store.frame_bytes:
+                    store.disks[-1].give_up(f"it is under {format_size(store.frame_bytes)}")
             self._assemble(stored)
             self._start_threads()
             self._stack = self._stack.pop_all()
@@ -128,6 +129,7 @@ class Engine:
         choose = methods.choose if options.compress else None
         self.packing = Packing(store, self.outflow, self._codec, choose)
         self._filling = Filling(store, self.ledger, self.packing, stored, batches=methods.batches)
+        self.outflow.has_drafts = lambda: bool(self._filling.drafts)
         self.sources = Sources(store, folder)
         self._stack.callback(self.sources.close)
         split = functools.partial(splitting.split, store, self.ledger)
@@ -141,14 +143,14 @@ class Engine:
     def _start_threads(self) -> None:
         store = self.store
         touch = functools.partial(self._methods.touch, store.host, lambda: store.is_closed)
-        toucher = threading.Thread(target=touch, name="moorage-toucher", daemon=True)
+        toucher = threading.Thread(target=store.guarded(touch), name="moorage-toucher", daemon=True)
         toucher.start()
         self._stack.callback(toucher.join, _TIDY_S)
-        store.clerk.start(self._move_on)
+        store.clerk.start(self._move_on, store.guarded)
         self._stack.callback(store.clerk.stop, _TIDY_S)
         self._stack.callback(setattr, store, "is_closed", True)
         if self.attempt:
-            self._link.start(self.outflow)
+            self._link.start(self.outflow, store.guarded)
 
     def _wind_clock(self) -> None:
         if self._needs_clock and not self._is_clerks_turn:
@@ -157,11 +159,11 @@ class Engine:
     @property
     def _needs_clock(self) -> bool:
         """For what only time brings about: a batch's end, a retry, and a note of the drops."""
-        is_stuck = self.outflow.fault or self._link.unsent
-        return bool(self._filling.open or self.ledger.has_notes or is_stuck)
+        is_stuck = self.outflow.fault or self._link.unsent or self.store.job_waits
+        return bool(self._filling.drafts or self.ledger.has_notes or is_stuck)
 
     def _move_on(self, is_due: bool) -> bool:
-        with self.store.changed:
+        with self.store.lock:
             self._is_clerks_turn = True
             self.store.advance()
             self._is_clerks_turn = False
@@ -175,7 +177,12 @@ class Engine:
         is_plain = type(value) is np.ndarray and not providers.has_users_providers()
         if is_plain and self._filling.put_like_last(key, value):
             return
-        form, part = values.take_apart(value)
+        self.store.raise_if_crashed()
+        try:
+            form, part = values.take_apart(value)
+        except CheckpointError as error:
+            where = str(error).replace("cannot save state['snapshot']", "value", 1)
+            raise CheckpointError(f"cannot put snapshot {key}: {where}") from error
         try:
             self._filling.put(key, form, part, self._level_for(form), self.wait_for)
         except OSError as error:
@@ -200,65 +207,63 @@ class Engine:
     def drop(self, key: int) -> None:
         self._refuse_if_unwritable()
         entry, store = self._entry(key), self.store
-        with store.changed:
+        with store.lock:
             del store.entries[key]
-            self.ledger.drop(key, entry.serial)
-            frames = [row.frame for row in entry.rows]
+            self.ledger.drop(key, self._filling.last_serial)
             store.release(entry)
-        store.clerk.ring_later() if all(frame.live for frame in frames) else store.clerk.ring()
+        store.clerk.ring() if store.has_dead else store.clerk.ring_later()
 
     def hint(self, keys: list[int]) -> None:
         store = self.store
-        with store.changed:
+        with store.lock:
             store.reconsider(store.order.replace(keys))
             self.prefetch.is_paused = False
-            store.advance()
+        store.clerk.ring()
 
     def flush(self, timeout_s: float | None = None) -> None:
-        give_up = time.monotonic() + (timeout_s or 0)
+        ledger, give_up = self.ledger, time.monotonic() + (timeout_s or 0)
 
         def is_settled() -> bool:
             if timeout_s is not None and time.monotonic() > give_up:
                 raise CheckpointError(f"gave up on the flush after {timeout_s:g} s")
-            return self.ledger.is_settled
+            is_owed = self._filling.drafts or ledger.has_notes or ledger.unanswered
+            return ledger.has_all_frames and not (is_owed or self.store.has_dead)
 
-        with self.store.changed:
+        with self.store.lock:
             self.prefetch.is_paused = False
-            if not self.ledger.is_settled:
-                self.wait_for(is_settled)
-            for frame in self.ledger.lost:
-                keys = sorted({row.entry.key for row in frame.rows if row.entry.rows})
+            self.wait_for(is_settled)
+            for frame in ledger.lost:
+                key = min((row.entry.key for row in frame.rows if row.entry.rows), default=None)
                 raise CheckpointError(
-                    f"snapshot {keys[0]} is lost, so no later one is durable: {frame.fault}; "
+                    f"snapshot {key} is lost, so no later one is durable: {frame.fault}; "
                     "drop it to go on"
                 )
 
     def wait_for(self, attempt: Callable[[], Found | None]) -> Found:
         """With the lock. A write that has failed is tried once more before the job hears of it."""
         store, outflow = self.store, self.outflow
-        faults, outflow.retry_at, store.job_waits = outflow.faults, 0, True
         try:
-            while True:
-                store.advance()
-                if found := attempt():
-                    return found
+            faults, outflow.retry_at, store.job_waits = outflow.faults, 0, True
+            store.clerk.ring()
+            while not (found := attempt()):
                 if outflow.faults != faults:
                     raise CheckpointError(outflow.last_fault)
                 self.check_lenders()
-                store.changed.wait(_POLL_S)
+                store.wait()
+            return found
         finally:
             store.job_waits = False
 
     def close(self, *, is_whole: bool) -> None:
         """`is_whole` if all is durable, and no lender will write here again."""
         store = self.store
-        with store.changed:
-            # The flusher finishes alone what it is given.
-            self.packing.stop_packing()
-            self.outflow.window_bytes, store.job_waits = None, True
-            store.advance()
-            store.is_closed = True
         with self._stack:
+            with store.lock:
+                # The flusher finishes alone what it is given.
+                self.packing.stop_packing()
+                self.outflow.window_bytes, store.job_waits = None, True
+                store.guarded(store.advance)()
+                store.is_closed = True
             if store.device:
                 self._stack.callback(store.device.close, _TIDY_S)
             if self._link.close(_TIDY_S) and is_whole and self.attempt:
@@ -307,7 +312,7 @@ class Engine:
         except (RuntimeError, AssertionError) as error:
             say(f"the history has no cache on {form.device}: {printable(str(error))}")
             return
-        with store.changed:
+        with store.lock:
             store.device = device
             store.movers.insert(1, device.advance)
             store.undertakers.insert(0, device.bury)

@@ -1,7 +1,12 @@
-"""Put snapshots into frames: a large one into several, and small ones into a batch."""
+"""Put snapshots into frames: a large one into several, and small ones into a batch.
+
+A signal handler may raise between any two lines of the job's thread. So its steps are ordered to
+cost at worst some room, and the clerk does the sealing.
+"""
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,15 +39,45 @@ Wait = Callable[[Callable[[], Extents | None]], Extents]
 
 
 class _Run(NamedTuple):
-    """Arrays of one form in the open frame."""
+    """Arrays of one form, within one extent."""
 
     form: Form
-    shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    memory: memoryview
-    # Where in it the frame would begin, if it were all in this extent.
+    # Where in the cache the frame would begin, if it were all in this extent.
     origin: int
     last_at: int
+
+
+class _Draft:
+    """A frame that is not sealed yet."""
+
+    def __init__(self, frame: Frame, room_bytes: int, waited_s: float) -> None:
+        self.frame, self.room_bytes, self.waited_s = frame, room_bytes, waited_s
+        self.opened_at = time.monotonic()
+        self.closed_at: float | None = None
+        self.forms: set[Form] = set()
+        self.contents_bytes = 0
+        # Where each part begins.
+        self.cuts = [0]
+        self.run: _Run | None = None
+
+    def has_room(self, form: Form, size_bytes: int) -> bool:
+        described_bytes = 0 if form in self.forms else len(msgspec.json.encode(form))
+        return (
+            self.frame.raw_bytes + _aligned(size_bytes) <= self.room_bytes
+            and self.contents_bytes + described_bytes + _MOST_ROW_BYTES <= _CONTENTS_BYTES
+        )
+
+    def add(self, row: Row) -> None:
+        entry, frame, start, at, size_bytes = row
+        self.contents_bytes += _ROW_BYTES + len(f"{entry.key}{entry.serial}{start}")
+        end = frame.raw_bytes = at + (size_bytes + -size_bytes % ALIGN_BYTES or ALIGN_BYTES)
+        if end - self.cuts[-1] >= _PART_BYTES and padded(end) < self.room_bytes:
+            frame.raw_bytes = padded(end)
+            self.cuts.append(frame.raw_bytes)
+        frame.live += 1
+        frame.rows.append(row)
+        entry.rows.append(row)
 
 
 class Filling:
@@ -51,166 +86,144 @@ class Filling:
     ) -> None:
         self._store, self._ledger, self._packing = store, ledger, packing
         self._numbers = itertools.count(stored.next_frame)
-        self._serials = itertools.count(stored.next_serial)
+        self.last_serial = stored.next_serial - 1
         # Snapshots below this size share frames.
         self._small_bytes = store.frame_bytes // 4 if batches else 0
-        self.open: Frame | None = None
+        # Only the last can be open.
+        self.drafts: deque[_Draft] = deque()
         self._is_copying = False
-        self._room_bytes = self._contents_bytes = self._part_start = 0
-        self._forms: set[Form] = set()
-        self._run: _Run | None = None
-        self._opened_at = self._sealed_at = 0.0
+        self._closed_at = 0.0
 
     def put_like_last(self, key: int, array: NDArray[Any]) -> bool:
         """The quick way, for a small array like the last one. False if it needs the other."""
         with self._store.lock:
-            frame, run = self.open, self._run
-            if not frame or not run or array.shape != run.shape or array.dtype != run.dtype:
+            draft = self.drafts[-1] if self.drafts else None
+            if not draft or not (run := draft.run) or draft.closed_at:
                 return False
-            at, form = frame.raw_bytes, run.form
-            if at > run.last_at or self._contents_bytes > _CONTENTS_BYTES - _MOST_ROW_BYTES:
+            form, dtype, origin, last_at = run
+            if array.shape != form.shape or array.dtype != dtype:
+                return False
+            at = draft.frame.raw_bytes
+            if at > last_at or draft.contents_bytes > _CONTENTS_BYTES - _MOST_ROW_BYTES:
                 return False
             # Unlike NumPy's copy, this keeps the GIL. Letting go of it for so short a time wakes
             # the other threads, at a system call each, and hardly ever lets one in.
-            start = run.origin + at
-            run.memory[start : start + form.size_bytes] = array.tobytes()
-            entry = Entry(key, next(self._serials), form)
-            self._add(Row(entry, frame, 0, at, form.size_bytes))
+            memory = self._store.host.pages.memory
+            memory[origin + at : origin + at + form.size_bytes] = array.tobytes()
+            self.last_serial += 1
+            entry = Entry(key, self.last_serial, form)
+            draft.add(Row(entry, draft.frame, 0, at, form.size_bytes))
             self._publish(entry)
         return True
-
-    def _run_of(self, form: Form, frame: Frame) -> "_Run | None":
-        host = self._store.host
-        if form.kind != "ndarray" or not 0 < form.size_bytes <= _TINY_BYTES:
-            return None
-        at, size_bytes = frame.raw_bytes, _aligned(form.size_bytes)
-        start, count = within(frame.copies[host], at, self._room_bytes - at)[0]
-        if start + count > host.touched_bytes:
-            return None
-        # Within this extent. The one that fills the batch goes the other way, which seals it.
-        last_at = min(at + count - size_bytes, self._room_bytes - 2 * size_bytes)
-        dtype = dtypes.read_numpy(form.dtype)
-        return _Run(form, form.shape, dtype, host.pages.memory, start - at, last_at)
 
     def put(self, key: int, form: Form, part: Part, level: Level, wait: Wait) -> None:
         """Without the lock. If it fails, an earlier snapshot of that key still stands."""
         store, start = self._store, 0
-        entry = Entry(key, next(self._serials), form)
+        self.last_serial += 1
+        entry = Entry(key, self.last_serial, form)
         try:
             while True:
-                with store.changed:
-                    frame = self._frame_for(form, form.size_bytes - start, level, wait)
-                    at = frame.raw_bytes
-                    count = min(form.size_bytes - start, self._room_bytes - at)
+                with store.lock:
+                    draft = self._draft_for(form, form.size_bytes - start, level, wait)
+                    frame, at = draft.frame, draft.frame.raw_bytes
+                    count = min(form.size_bytes - start, draft.room_bytes - at)
                     self._is_copying = True
                 extents, offset = frame.copies[level], at
                 for block, first, size_bytes in part.spans(start, count):
                     level.write(extents, offset, block, first, size_bytes)
                     offset += size_bytes
-                with store.changed:
+                with store.lock:
                     self._is_copying = False
-                    if form not in self._forms:
-                        self._forms.add(form)
-                        self._contents_bytes += len(msgspec.json.encode(form))
-                    self._add(Row(entry, frame, start, at, count))
+                    if form not in draft.forms:
+                        draft.contents_bytes += len(msgspec.json.encode(form))
+                        draft.forms.add(form)
+                    draft.add(Row(entry, frame, start, at, count))
                     if (start := start + count) == form.size_bytes:
                         self._publish(entry)
                     # Rather than leave it open for a snapshot that will not fit.
-                    if is_full := frame.raw_bytes + max(count, 1) > self._room_bytes:
-                        self.seal()
+                    if frame.raw_bytes + max(count, 1) > draft.room_bytes:
+                        draft.closed_at = time.monotonic()
                     elif len(frame.rows) > 1 and frame.rows[-2].entry.form == form:
-                        self._run = self._run_of(form, frame)
-                store.clerk.ring() if is_full else store.clerk.ring_later()
+                        draft.run = self._run_of(form, draft)
+                store.clerk.ring() if draft.closed_at else store.clerk.ring_later()
                 if start == form.size_bytes:
                     return
         except BaseException:
-            with store.changed:
+            with store.lock:
                 self._is_copying = False
                 if store.entries.get(key) is not entry:
+                    entry.older = None
                     store.release(entry)
             store.clerk.ring()
             raise
 
-    def _frame_for(self, form: Form, left_bytes: int, level: Level, wait: Wait) -> Frame:
-        store, frame = self._store, self.open
-        if frame:
-            if level in frame.copies and self._has_room(frame, form, left_bytes):
-                return frame
-            self.seal()
+    def _draft_for(self, form: Form, left_bytes: int, level: Level, wait: Wait) -> _Draft:
+        store, began = self._store, time.monotonic()
+        if self.drafts and not (last := self.drafts[-1]).closed_at:
+            if level in last.frame.copies and last.has_room(form, left_bytes):
+                return last
+            last.closed_at = began
             store.clerk.ring()
-        is_small = left_bytes < self._small_bytes
-        size_bytes = store.frame_bytes if is_small else min(store.frame_bytes, _aligned(left_bytes))
-        extents = level.reserve(size_bytes)
-        if not extents:
-            began = time.monotonic()
-            extents = wait(lambda: level.reserve(size_bytes))
-            # It is no part of the job's pace.
-            self._sealed_at += time.monotonic() - began
-        frame = self.open = Frame(next(self._numbers), Stage.OPEN, level.depth)
+        size_bytes = store.frame_bytes
+        if left_bytes >= self._small_bytes:
+            size_bytes = min(size_bytes, _aligned(left_bytes))
+        frame, waited_s = Frame(-1, Stage.OPEN, level.depth), 0.0
         frame.width, frame.on_device = values.width_of(form), level.depth == DEVICE
-        self._ledger.open(frame)
-        store.install(level, frame, extents)
-        self._room_bytes, self._forms = size_bytes, set()
-        self._contents_bytes = self._part_start = 0
-        self._opened_at = time.monotonic()
-        self._sealed_at = self._sealed_at or self._opened_at
-        return frame
+        if not (extents := level.reserve(size_bytes)):
+            extents, waited_s = wait(lambda: level.reserve(size_bytes)), time.monotonic() - began
+        frame.copies[level] = extents
+        self.drafts.append(_Draft(frame, size_bytes, waited_s))
+        return self.drafts[-1]
 
-    def _has_room(self, frame: Frame, form: Form, size_bytes: int) -> bool:
-        described_bytes = 0 if form in self._forms else len(msgspec.json.encode(form))
-        return (
-            frame.raw_bytes + _aligned(size_bytes) <= self._room_bytes
-            and self._contents_bytes + described_bytes + _MOST_ROW_BYTES <= _CONTENTS_BYTES
-        )
+    def _run_of(self, form: Form, draft: _Draft) -> _Run | None:
+        host, at, size_bytes = self._store.host, draft.frame.raw_bytes, _aligned(form.size_bytes)
+        if form.kind != "ndarray" or not 0 < form.size_bytes <= _TINY_BYTES:
+            return None
+        start, count = within(draft.frame.copies[host], at, draft.room_bytes - at)[0]
+        if start + count > host.touched_bytes:
+            return None
+        # The one that fills the batch goes the other way, which closes it.
+        last_at = min(at + count - size_bytes, draft.room_bytes - 2 * size_bytes)
+        return _Run(form, dtypes.read_numpy(form.dtype), start - at, last_at)
 
     def _publish(self, entry: Entry) -> None:
         store = self._store
-        entry.older = store.entries.pop(entry.key, None)
+        entry.older = store.entries.get(entry.key)
         store.entries[entry.key] = entry
         if store.order.note_put(entry) and entry.rows[1:]:
             store.reconsider(row.frame for row in entry.rows)
 
-    def _add(self, row: Row) -> None:
-        entry, frame, start, at, size_bytes = row
-        self._contents_bytes += _ROW_BYTES + len(f"{entry.key}{entry.serial}{start}")
-        frame.rows.append(row)
-        entry.rows.append(row)
-        frame.live += 1
-        end = at + (size_bytes + -size_bytes % ALIGN_BYTES or ALIGN_BYTES)
-        if end - self._part_start >= _PART_BYTES and padded(end) < self._room_bytes:
-            end = padded(end)
-            frame.parts.append((end - self._part_start,) * 2)
-            self._part_start = end
-        frame.raw_bytes = frame.stored_bytes = end
-
     def advance(self) -> None:
-        if not self.open or self._is_copying:
-            return
-        store, waited_s = self._store, time.monotonic() - self._opened_at
-        backlog_s = self._packing.backlog_s
-        if store.job_waits or not batching.should_grow(
-            waited_s, LINGER_S, backlog_s, store.free_share
-        ):
-            self.seal()
+        while self.drafts and (self.drafts[0].closed_at or self._is_due(self.drafts[0])):
+            self._seal(self.drafts.popleft())
 
-    def seal(self) -> None:
-        store, frame = self._store, self.open
-        self.open = self._run = None
-        if not frame:
+    def _is_due(self, draft: _Draft) -> bool:
+        store, waited_s = self._store, time.monotonic() - draft.opened_at
+        may_grow = batching.should_grow(
+            waited_s, LINGER_S, self._packing.backlog_s, store.free_share
+        )
+        return not self._is_copying and (store.job_waits or not may_grow)
+
+    def _seal(self, draft: _Draft) -> None:
+        store, frame, closed_at = self._store, draft.frame, draft.closed_at or time.monotonic()
+        # A wait for room is no part of the job's pace.
+        took_s = closed_at - (
+            self._closed_at + draft.waited_s if self._closed_at else draft.opened_at
+        )
+        self._packing.note_pace(frame.raw_bytes, took_s)
+        self._closed_at = closed_at
+        if not frame.live:
+            store.free(frame)
             return
-        now, (level,) = time.monotonic(), frame.copies
-        self._packing.note_pace(frame.raw_bytes, now - self._sealed_at)
-        self._sealed_at = now
-        if frame.raw_bytes > self._part_start:
-            frame.parts.append((frame.raw_bytes - self._part_start,) * 2)
-        if len(frame.parts) == 1:
-            frame.parts = []
+        frame.number, frame.stored_bytes = next(self._numbers), frame.raw_bytes
+        sizes = [end - start for start, end in itertools.pairwise([*draft.cuts, frame.raw_bytes])]
+        if len(sizes := [size for size in sizes if size]) > 1:
+            frame.parts = list(zip(sizes, sizes, strict=True))
+        (level,) = frame.copies
         level.trim(frame, frame.raw_bytes)
         store.note_use(frame)
-        if not frame.live:
-            self._ledger.void(frame)
-            store.free(frame)
-        elif store.device and level is store.device:
+        self._ledger.open(frame)
+        if store.device and level is store.device:
             store.device.add(frame)
         else:
             self._packing.add(frame)

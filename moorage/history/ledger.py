@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterable
-from typing import TypeVar
 
 from moorage.checkpoint.frames.files import SEGMENT
 from moorage.history.frames import Frame, Stage
@@ -12,9 +11,7 @@ from moorage.history.store import Store
 from moorage.protocol.history import Note, Place, Record
 
 # So many fit in a packet.
-_MOST_DROPPED, _MOST_VOID, _MOST_UNUSED = 200, 200, 50
-
-Item = TypeVar("Item")
+_MOST_LOSSES, _MOST_VOID = 250, 200
 
 
 class Ledger:
@@ -29,28 +26,31 @@ class Ledger:
         # Live frames by segment, and by series the segment that may still be written to.
         self.files = Counter(frame.place.file for frame in frames if frame.place)
         self._newest: dict[str, str] = {}
-        self._dropped: deque[tuple[int, int]] = deque()
+        # Drops, and the files that they leave unused, each with the serial number of the last put.
+        self._losses: deque[tuple[int, int | str]] = deque()
+        self._last_serial = self._safe_serial = -1
         self._void: deque[Frame] = deque()
         self._adopted: deque[Frame] = deque()
-        self._unused: deque[str] = deque()
         # By ticket, with the frames that each settles.
         self.unanswered: dict[int, tuple[Note, list[Frame]]] = {}
 
     @property
     def has_notes(self) -> bool:
-        return bool(self._dropped or self._void or self._adopted or self._unused)
+        return bool(self._losses or self._void or self._adopted)
 
     @property
-    def is_settled(self) -> bool:
-        """Whether all that can become durable is."""
-        return len(self.owed) == len(self.lost) and not (self.has_notes or self.unanswered)
+    def has_all_frames(self) -> bool:
+        """Of those that are sealed and can become durable."""
+        return len(self.owed) == len(self.lost)
 
     def open(self, frame: Frame) -> None:
         self._line.append(frame)
         self.owed.add(frame)
 
     def drop(self, key: int, serial: int) -> None:
-        self._dropped.append((key, serial))
+        """Every version of it, up to the last put's serial number."""
+        self._last_serial = serial
+        self._losses.append((serial, key))
 
     def void(self, frame: Frame) -> None:
         self.lost.discard(frame)
@@ -64,22 +64,29 @@ class Ledger:
         """A lender has written it, and it is still to be listed."""
         self._adopted.append(frame)
 
-    def next_note(self) -> Note:
-        """A drop is never committed later than what follows from it."""
-        ticket = next(self.tickets)
-        if self._adopted:
-            frame = self._adopted.popleft()
-            assert frame.place
-            note, frames = (
-                Note(ticket, [Record(frame.number, frame.place, contents_of(frame))]),
-                [frame],
-            )
+    def next_note(self, *, is_current: bool) -> Note | None:
+        """A drop waits until the last put before it, or a later one, is durable.
+
+        Or a job that keeps only its latest snapshot could be killed with none on disk. No drop
+        waits if the index `is_current`, with nothing more to come.
+        """
+        note, frames = Note(next(self.tickets), [], [], [], []), _first(self._adopted, 1)
+        if frames and (place := frames[0].place):
+            note.frames.append(Record(frames[0].number, place, contents_of(frames[0])))
         else:
-            dropped = _first(self._dropped, _MOST_DROPPED)
-            frames = _first(self._void, 0 if self._dropped else _MOST_VOID)
-            unused = _first(self._unused, 0 if self._dropped else _MOST_UNUSED)
-            note = Note(ticket, [], dropped, [frame.number for frame in frames], unused)
-        self.unanswered[ticket] = note, frames
+            frames = _first(self._void, _MOST_VOID)
+            note.void.extend(frame.number for frame in frames)
+            while self._losses and len(note.dropped) + len(note.unused) < _MOST_LOSSES:
+                serial, loss = self._losses[0]
+                if serial > self._safe_serial and not is_current:
+                    break
+                self._losses.popleft()
+                note.unused.append(loss) if isinstance(loss, str) else note.dropped.append(
+                    (loss, serial)
+                )
+        if not (frames or note.dropped or note.unused):
+            return None
+        self.unanswered[note.ticket] = note, frames
         return note
 
     def hear_committed(self, ticket: int) -> None:
@@ -94,7 +101,7 @@ class Ledger:
             for row in self._line.popleft().rows:
                 entry = row.entry
                 if entry.rows and row.start + row.size_bytes == entry.form.size_bytes:
-                    self.last_durable = entry.key
+                    self.last_durable, self._safe_serial = entry.key, entry.serial
                     older, entry.older = entry.older, None
                     self._store.release(older)
         self._store.bury_if_dead(frame)
@@ -114,7 +121,7 @@ class Ledger:
         if not self.files[file]:
             del self.files[file]
             if self._newest.get(_series(file)) != file:
-                self._unused.append(file)
+                self._losses.append((self._last_serial, file))
 
 
 def _series(file: str) -> str:
@@ -122,5 +129,5 @@ def _series(file: str) -> str:
     return found[1] if found else file
 
 
-def _first(queue: deque[Item], most: int) -> list[Item]:
+def _first(queue: deque[Frame], most: int) -> list[Frame]:
     return [queue.popleft() for _ in range(min(most, len(queue)))]

@@ -24,6 +24,8 @@ _FAULTS = (OSError, EOFError, packets.ProtocolError)
 _START_S = 60.0
 _RETRY_S, _POLL_S = 1.0, 0.002
 
+Task = Callable[[], None]
+
 
 class Listener(Protocol):
     def hear(self, message: wire.FromFlusher) -> None: ...
@@ -41,14 +43,15 @@ class Link:
         self._prepare: Callable[[], None] | None = prepare
         self._sock: socket.socket | None = None
         self.unsent: deque[bytes] = deque()
+        # Since a flusher last committed something.
+        self._deaths = 0
         self._closing = threading.Event()
         self._asks_daemon = bool(os.environ.get(job.SOCKET_VARIABLE))
         self._thread: threading.Thread | None = None
 
-    def start(self, listener: Listener) -> None:
-        self._thread = threading.Thread(
-            target=self._work, args=(listener,), name="moorage-flusher", daemon=True
-        )
+    def start(self, listener: Listener, guarded: Callable[[Task], Task]) -> None:
+        work = guarded(lambda: self._work(listener))
+        self._thread = threading.Thread(target=work, name="moorage-flusher", daemon=True)
         self._thread.start()
 
     def send(self, message: msgspec.Struct) -> None:
@@ -84,7 +87,6 @@ class Link:
                 sock.shutdown(socket.SHUT_WR)
 
     def _work(self, listener: Listener) -> None:
-        deaths = 0
         while True:
             try:
                 if self._prepare:
@@ -93,8 +95,8 @@ class Link:
                 if self._closing.is_set():
                     return
                 self._serve(listener)
-                deaths += 1
-                fault = "the flusher keeps ending" if deaths > 2 else None
+                self._deaths += 1
+                fault = "the flusher keeps ending" if self._deaths > 2 else None
             except _FAULTS as error:
                 fault = getattr(error, "strerror", None) or str(error)
             if self._closing.is_set():
@@ -112,7 +114,9 @@ class Link:
         with contextlib.suppress(*_FAULTS):
             while True:
                 with contextlib.suppress(ConnectionResetError):
-                    listener.hear(packets.receive(sock, wire.FROM_FLUSHER)[0])
+                    message, _ = packets.receive(sock, wire.FROM_FLUSHER)
+                    self._deaths *= not isinstance(message, wire.Durable)
+                    listener.hear(message)
         self._sock = None
         sock.close()
         if child:

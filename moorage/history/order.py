@@ -20,6 +20,9 @@ class Order:
         # By depth: all before this place is at that level, or on its way.
         self.fetched = [0] * DURABLE
         self._stray: list[int] = []
+        # Reads in a row that followed the cursor, and that lay together elsewhere; and how many
+        # of those it takes to move it.
+        self._followed, self._streak, self._patience = 0, 0, 1
 
     def replace(self, keys: list[int]) -> set[Frame]:
         """Returns the frames whose next use may have changed, as `note_read` does."""
@@ -39,8 +42,10 @@ class Order:
     def note_put(self, entry: Entry) -> bool:
         """Whether the hint names it."""
         if places := self._places.get(entry.key):
+            first = bisect.bisect_left(places, self.cursor)
             for row in entry.rows:
-                row.frame.uses = sorted(row.frame.uses + places)
+                for place in places[first : first + _NEAR]:
+                    bisect.insort(row.frame.uses, place)
                 # The first pieces of a large one may have left the cache already.
                 if entry.rows[1:]:
                     self.note_missing(row.frame)
@@ -58,19 +63,23 @@ class Order:
         """One read out of turn moves nothing, so a hint survives a look elsewhere."""
         cursor = self.cursor
         if cursor < len(self.keys) and self.keys[cursor] == key:
-            self.cursor, self._stray = cursor + 1, []
+            self.cursor, self._stray, self._followed = cursor + 1, [], self._followed + 1
+            if self._followed == _NEAR:
+                self._patience = 1
             return None
         if not (places := self._places.get(key)):
             return None
         first = bisect.bisect_left(places, cursor)
         near = places[first : first + _NEAR] + places[max(0, first - _NEAR) : first][::-1]
         before, self._stray = self._stray, near
-        for place in near:
-            if any(0 < place - earlier <= _NEAR for earlier in before):
-                self.cursor = place + 1
-                self.fetched = [min(at, place + 1) for at in self.fetched]
-                return self._frames_between(min(cursor, place), max(cursor, place + 1))
-        return None
+        place = next((p for p in near if any(0 < p - earlier <= _NEAR for earlier in before)), None)
+        self._followed, self._streak = 0, 0 if place is None else self._streak + 1
+        if place is None or self._streak < self._patience:
+            return None
+        # A jump refills the cache, so a job that keeps jumping must be the surer each time.
+        self.cursor, self._streak, self._patience = place + 1, 0, min(2 * self._patience, _NEAR)
+        self.fetched = [min(at, place + 1) for at in self.fetched]
+        return self._frames_between(min(cursor, place), max(cursor, place + 1))
 
     def note_missing(self, frame: Frame) -> None:
         if frame.uses and (place := self._hinted_use(frame)) != NEVER:

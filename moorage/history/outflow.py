@@ -49,6 +49,7 @@ class Outflow:
         # With a bound on what the flusher has of the cache, the rest can still go to a lender.
         self.window_bytes: int | None = None
         self.on_guest: Callable[[Frame, bool], None] = lambda frame, has_failed: None
+        self.has_drafts: Callable[[], bool] = lambda: False
         self.is_up = self.has_been_up = False
         self.fault: str | None = None
         self.faults, self.last_fault = 0, ""
@@ -91,8 +92,10 @@ class Outflow:
                 self._link.send(wire.Hurry())
 
     def send_notes(self) -> None:
-        while self.is_up and self._ledger.has_notes:
-            self._link.send(self._ledger.next_note())
+        # On a full disk, only the drops can make room for the puts that they wait for.
+        is_current = bool(self.fault) or (self._ledger.has_all_frames and not self.has_drafts())
+        while self.is_up and (note := self._ledger.next_note(is_current=is_current)):
+            self._link.send(note)
 
     def _send(self, frame: Frame) -> bool:
         store, room = self._store, None
@@ -102,6 +105,9 @@ class Outflow:
         busy_bytes = self._staging_bytes if disks else self._unwritten_bytes
         if self.window_bytes and not (held or frame.owner) and busy_bytes >= self.window_bytes:
             return False
+        # Where there is time, a slower level's free room comes before evicting from a faster one.
+        if store.free_share > 0.5:
+            disks.sort(key=lambda disk: disk.free_bytes < store.frame_bytes)
         for disk in disks:
             if extents := disk.reserve(frame.stored_bytes):
                 room = disk, extents
@@ -132,8 +138,7 @@ class Outflow:
         return True
 
     def _usable_disks(self) -> list[Disk]:
-        least_bytes = self._store.frame_bytes
-        return [d for d in self._store.disks if not d.is_broken and d.size_bytes >= least_bytes]
+        return [disk for disk in self._store.disks if not disk.is_broken]
 
     @property
     def disks_have_room(self) -> bool:

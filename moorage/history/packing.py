@@ -130,7 +130,7 @@ class Packing:
         self._store.pin(frame)
         self._free_at = time.monotonic() + model.call_s + frame.raw_bytes * model.pack_s_per_byte
         self._packing_bytes = int(frame.raw_bytes * model.ratio)
-        self._worker.submit(partial(self._pack, frame))
+        self._worker.submit(self._store.guarded(partial(self._pack, frame)))
 
     def _pass_on(self, frame: Frame) -> None:
         self.raw_bytes += frame.raw_bytes
@@ -144,7 +144,7 @@ class Packing:
         sizes = _merged([size for size, _ in frame.parts] or [frame.raw_bytes], frame.ratio)
         try:
             packed = codec.pack(views, frame.width, self._calibration.level, sizes)
-        except MemoryError:
+        except (MemoryError, codec.Error):
             packed = []
         took_s, stored_bytes = time.monotonic() - began, sum(padded(len(each)) for each in packed)
         with store.changed:

@@ -111,7 +111,9 @@ class Prefetch:
         if source not in self._readers:
             self._readers[source] = deque(Background("prefetch") for _ in range(_READERS))
         self._readers[source].rotate()
-        self._readers[source][0].submit(partial(self._fetch, frame, source, level, extents))
+        self._readers[source][0].submit(
+            self._store.guarded(partial(self._fetch, frame, source, level, extents))
+        )
         return True
 
     def _fetch(self, frame: Frame, source: Disk | str, level: Level, extents: Extents) -> None:
@@ -159,7 +161,7 @@ class Prefetch:
             if is_due and not (is_jobs or frame in store.loose or frame.fetching or frame.fault):
                 store.pin(frame)
                 frame.fetching.add(UNPACKING)
-                self._unpacker.submit(partial(self._unpack, frame))
+                self._unpacker.submit(store.guarded(partial(self._unpack, frame)))
             if len(seen) == _UNPACKED_AHEAD:
                 return
 
@@ -177,7 +179,7 @@ class Prefetch:
             if raw is not None:
                 self.keep_loose(frame, raw)
             store.unpin(frame)
-            store.changed.notify_all()
+            store.advance()
 
     def keep_loose(self, frame: Frame, raw: Bytes) -> None:
         loose = self._store.loose

@@ -62,6 +62,7 @@ class Reading:
             is_hinted = order.next_use(frame) != NEVER
             if order.is_scattered(frame) if is_hinted else abs(entry.key - self._last_key) > 1:
                 self._prefetch.split(frame)
+                self._store.clerk.ring()
 
     def _note_read(self, key: int) -> None:
         self._last_key = key
@@ -74,7 +75,7 @@ class Reading:
         """Without the lock."""
         store, prefetch = self._store, self._prefetch
         try:
-            with store.changed:
+            with store.lock:
                 self._split_if_alone(entry)
                 self._note_read(entry.key)
                 for row in entry.rows:
@@ -86,7 +87,7 @@ class Reading:
                     self._outdated = None
                     store.reconsider((outdated,))
             for _, frame, start, at, size_bytes in entry.rows:
-                with store.changed:
+                with store.lock:
                     self._pinned = frame
                     store.pin(frame)
                     source = self._find(frame, entry.key)
@@ -94,14 +95,14 @@ class Reading:
                     source.read(frame.copies[source], at, block, start, size_bytes)
                 else:
                     copy_into(block, start, source[at : at + size_bytes].data)
-                with store.changed:
+                with store.lock:
                     self._leave()
                 # Within a batch, nothing changes for prefetch.
                 if frame is not self._last and (store.order.keys or prefetch.reading):
                     store.clerk.ring()
                 self._last = frame
         except BaseException:
-            with store.changed:
+            with store.lock:
                 while prefetch.reading:
                     self._leave()
             raise
@@ -124,10 +125,10 @@ class Reading:
                 return raw
             if host in frame.copies and not frame.is_packed:
                 return host
-            # The job waits in any case, so the clerk need not be woken for this.
-            self._prefetch.advance()
+            if store.order.keys or len(self._prefetch.reading) > 1:
+                store.clerk.ring()
             if frame.fetching - {DEVICE}:
-                store.changed.wait()
+                store.wait()
             elif host in frame.copies:
                 self._loosen(frame, key, host.views(frame.copies[host], frame.stored_bytes))
             else:
@@ -168,8 +169,8 @@ class Reading:
 
     @contextlib.contextmanager
     def _unlocked(self) -> Iterator[None]:
-        self._store.changed.release()
+        self._store.lock.release()
         try:
             yield
         finally:
-            self._store.changed.acquire()
+            self._store.lock.acquire()

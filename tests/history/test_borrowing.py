@@ -143,11 +143,12 @@ def test_what_is_lent_is_safe_from_a_slow_start_a_failing_lender_and_an_early_fi
         def fill(history, count=22):
             for index in range(count * (rank == 0)):
                 history.put(index, noise(index))
-        def fill_with_flusher_stopped(history):
+        def fill_with_flushers_stopped(history):
             flusher = own_flusher(history)
+            flusher.suspend()
             meet()
-            flusher.suspend() if rank == 0 else None
             fill(history)
+            meet()
             flusher.resume()
 
         begin = journal.begin
@@ -159,7 +160,7 @@ def test_what_is_lent_is_safe_from_a_slow_start_a_failing_lender_and_an_early_fi
         with moorage.History(folder + "/failing", "1M", comm=comm) as history:
             if rank == 1:
                 own_flusher(history).rlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-            fill_with_flusher_stopped(history)
+            fill_with_flushers_stopped(history)
 
         # As on the nodes' own disks, each rank's folder is out of the other's sight.
         os.makedirs(f"{folder}/apart-{rank}/rank-00000", exist_ok=True)
@@ -173,7 +174,7 @@ def test_what_is_lent_is_safe_from_a_slow_start_a_failing_lender_and_an_early_fi
                 flusher.resume()
 
         history = moorage.History(folder + "/final", "1M", comm=comm)
-        fill_with_flusher_stopped(history)
+        fill_with_flushers_stopped(history)
         MPI.Finalize()
         """
     job = start(SETUP + source, folder, ranks=2).finish()

@@ -1,9 +1,13 @@
 """Kills, full disks and damage: what is durable stays, and the job is told."""
 
+import functools
+import linecache
 import os
 import random
 import shutil
 import signal
+import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +15,18 @@ import pytest
 
 import moorage
 from moorage.checkpoint.frames.files import line_of
-from moorage.history import journal
+from moorage.history import codec, journal
 from tests.checkpoint.jobs import flip_byte, flushers_of
-from tests.history.cases import KIB, noise, own_flusher, same, segments, smooth, stalled
+from tests.history.cases import (
+    KIB,
+    history_with,
+    noise,
+    own_flusher,
+    same,
+    segments,
+    smooth,
+    stalled,
+)
 from tests.support import require, wait_for
 
 SAMPLE = Path(__file__).with_name("format-1")
@@ -113,6 +126,70 @@ def test_a_replaced_snapshot_stands_until_the_new_one_is_durable(folder, tmp_pat
         for _ in range(2):
             with moorage.History(place) as history:
                 assert same(history.get(0), wanted)
+
+
+def test_a_drop_is_not_durable_before_the_put_that_came_before_it(folder, tmp_path, monkeypatch):
+    may_pack, pack = threading.Event(), codec.pack
+    monkeypatch.setattr(codec, "pack", lambda *given: may_pack.wait() and pack(*given))
+    written(folder, 1)
+    with history_with(choose=lambda *_: "compress")(folder, "1M") as history:
+        for index in range(1, 4):
+            history.put(index, smooth(index))
+            history.drop(index - 1)
+        ledger = history._engine.ledger
+        wait_for(lambda: not history._engine._filling.drafts, "the frames to be sealed")
+        own_flusher(history)
+        with history._engine.store.lock:
+            history._engine.outflow.send_notes()
+        wait_for(lambda: not (ledger._void or ledger.unanswered), "what can be committed to be")
+        shutil.copytree(folder, tmp_path / "killed")
+        may_pack.set()
+    for place, left in (tmp_path / "killed", [0]), (folder, [3]):
+        with moorage.History(place, readonly=True) as history:
+            assert list(history) == left
+            history.get(left[0])
+
+
+@pytest.mark.parametrize("size_bytes", [KIB, 64 * KIB, 150 * KIB])
+def test_a_put_or_a_drop_can_be_interrupted_at_any_line(folder, size_bytes):
+    def interrupted(call, lines):
+        def trace(frame, event, argument):
+            nonlocal lines
+            # Leaving a `with` block on a lock is one step for a signal, and a line for a tracer.
+            is_exit = "with " in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            if event == "line" and not is_exit and (lines := lines - 1) == 0:
+                raise KeyboardInterrupt
+            return trace if frame.f_code.co_filename.endswith(("filling.py", "engine.py")) else None
+
+        sys.settrace(trace)
+        try:
+            call()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    with moorage.History(folder, "1M") as history:
+        for lines in range(1, 110):
+            history.put(3 * lines, noise(3 * lines, size_bytes))
+            value = noise(3 * lines + 1, size_bytes)
+            interrupted(functools.partial(history.put, 3 * lines + 1, value), lines)
+            history.put(3 * lines + 2, noise(3 * lines + 2, size_bytes))
+            interrupted(functools.partial(history.drop, 3 * lines + 2), lines % 12)
+        history.flush()
+    with moorage.History(folder, "1M") as history:
+        assert set(history) >= set(range(3, 330, 3))
+        assert all(same(history.get(index), noise(index, size_bytes)) for index in history)
+
+
+def test_a_fault_in_a_background_thread_reaches_the_job(folder, monkeypatch):
+    monkeypatch.setattr(codec, "pack", lambda *_: 1 / 0)
+    with (
+        pytest.raises(moorage.CheckpointError, match="in the background: ZeroDivisionError"),
+        history_with(choose=lambda *_: "compress")(folder, "1M") as history,
+    ):
+        history.put(0, smooth(0))
 
 
 def test_on_a_full_disk_the_job_is_told_keeps_its_snapshots_and_can_go_on(folder, start):

@@ -154,6 +154,7 @@ def test_threads_may_share_a_history(folder):
         ({"cache": "900T"}, "this machine has"),
         ({"levels": "/local"}, "not a list of up to 6 folders"),
         ({"levels": [("/local", "big")]}, "levels='big': not a size"),
+        ({"levels": ("/local", "1G")}, "not a list of up to 6 folders"),
         ({"levels": [7]}, "levels=7: not a folder"),
         ({"device_cache": -1}, "device_cache=-1"),
         ({"compress": "zstd"}, "write True or False"),
@@ -185,7 +186,7 @@ def test_bad_calls_are_named_and_cost_nothing(folder):
             history.get(2)
         assert isinstance(caught.value, moorage.CheckpointError)
         for value in object(), np.array([None]):
-            with pytest.raises(moorage.CheckpointError, match=r"cannot (be )?save"):
+            with pytest.raises(moorage.CheckpointError, match="cannot put snapshot 1: "):
                 history.put(1, value)
         with pytest.raises(KeyboardInterrupt):
             history.put(1, Failing([MIB], np.uint8))
