@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from moorage.checkpoint.frames.files import SEGMENT
-from moorage.history.frames import Frame, Stage
+from moorage.history.frames import Frame, Row, Stage
 from moorage.history.journal import contents_of
 from moorage.history.store import Store
 from moorage.protocol.history import Note, Place, Record
@@ -28,6 +28,8 @@ class Ledger:
         self._newest: dict[str, str] = {}
         # Drops, and the files that they leave unused, each with the serial number of the last put.
         self._losses: deque[tuple[int, int | str]] = deque()
+        # The serial number of the last row that the line has passed, and how much it has of that.
+        self._tally = -1, 0
         self._last_serial = self._safe_serial = -1
         self._void: deque[Frame] = deque()
         self._adopted: deque[Frame] = deque()
@@ -98,13 +100,20 @@ class Ledger:
         if frame.stage is Stage.AWAY:
             frame.stage = Stage.DURABLE
         while self._line and self._line[0] not in self.owed:
-            for row in self._line.popleft().rows:
-                entry = row.entry
-                if entry.rows and row.start + row.size_bytes == entry.form.size_bytes:
-                    self.last_durable, self._safe_serial = entry.key, entry.serial
-                    older, entry.older = entry.older, None
-                    self._store.release(older)
+            first = self._line.popleft()
+            for row in first.rows if first.place else ():
+                self._note_durable(row)
         self._store.bury_if_dead(frame)
+
+    def _note_durable(self, row: Row) -> None:
+        """A snapshot's rows come in order, less those in void frames."""
+        entry = row.entry
+        serial, size_bytes = self._tally
+        self._tally = entry.serial, row.size_bytes + size_bytes * (serial == entry.serial)
+        if self._tally[1] == entry.form.size_bytes:
+            self.last_durable, self._safe_serial = entry.key, entry.serial
+            older, entry.older = entry.older, None
+            self._store.release(older)
 
     def gain(self, place: Place) -> None:
         self.files[place.file] += 1

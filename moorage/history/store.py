@@ -144,7 +144,7 @@ class Store:
         vars(self.host).pop("pages").close()
 
     def free(self, frame: Frame) -> None:
-        frame.stage, frame.rows, frame.uses = Stage.GONE, [], []
+        frame.stage, frame.uses = Stage.GONE, []
         self.loose.pop(frame, None)
         for level in list(frame.copies):
             level.remove(frame)

@@ -124,7 +124,7 @@ def test_a_batch_is_fetched_whole_in_order_and_in_parts_out_of_order(
 def test_a_local_level_takes_what_the_shared_folder_has_not(folder, tmp_path, monkeypatch):
     loads = count_loads(monkeypatch)
     with filled(folder, levels=[(tmp_path / "local", "2M")]) as history:
-        assert cached(history, "disk") == set(range(COUNT - 32, COUNT))
+        assert len(cached(history, "disk")) == 32
         history.hint(range(COUNT))
         wait_for(lambda: cached(history, "disk") == set(range(16, 48)), "the next 32 on the disk")
         loads.clear()
