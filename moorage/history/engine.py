@@ -6,7 +6,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -40,11 +40,12 @@ from moorage.units import format_size, printable
 if TYPE_CHECKING:
     from moorage.history.device import Cuda
 
-Found = TypeVar("Found")
 
 _ADVICE = "close its History, use another folder, or pass readonly=True"
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.ENOSPC, errno.EDQUOT)
 _TIDY_S = 10.0
+# A fault that comes sooner in a wait may be from before the job made room.
+_STALE_S = 0.3
 
 
 def _cuda_for(form: Form) -> "Cuda | None":
@@ -239,18 +240,18 @@ class Engine:
                     "drop it to go on"
                 )
 
-    def wait_for(self, attempt: Callable[[], Found | None]) -> Found:
+    def wait_for(self, is_done: Callable[[], bool]) -> None:
         """With the lock. A write that has failed is tried once more before the job hears of it."""
-        store, outflow = self.store, self.outflow
+        store, outflow, fresh_at = self.store, self.outflow, time.monotonic() + _STALE_S
         try:
             faults, outflow.retry_at, store.job_waits = outflow.faults, 0, True
             store.clerk.ring()
-            while not (found := attempt()):
-                if outflow.faults != faults:
+            while not is_done():
+                if outflow.faults != faults and time.monotonic() > fresh_at:
                     raise CheckpointError(outflow.last_fault)
+                faults, outflow.retry_at = outflow.faults, min(outflow.retry_at, fresh_at)
                 self.check_lenders()
                 store.wait()
-            return found
         finally:
             store.job_waits = False
 

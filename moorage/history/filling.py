@@ -25,7 +25,6 @@ from moorage.history.level import Level
 from moorage.history.packing import Packing
 from moorage.history.store import LINGER_S, Store
 from moorage.policies.history import batching
-from moorage.protocol.history import Extents
 
 # A batch can be read back in parts of at least this size.
 _PART_BYTES = 64 << 10
@@ -35,7 +34,7 @@ _TINY_BYTES = 32 << 10
 # that a row takes of them, without and with its long numbers.
 _CONTENTS_BYTES, _ROW_BYTES, _MOST_ROW_BYTES = 11 << 10, 26, 80
 
-Wait = Callable[[Callable[[], Extents | None]], Extents]
+Wait = Callable[[Callable[[], bool]], None]
 
 
 class _Run(NamedTuple):
@@ -91,6 +90,7 @@ class Filling:
         self._small_bytes = store.frame_bytes // 4 if batches else 0
         # Only the last can be open.
         self.drafts: deque[_Draft] = deque()
+        self._newest: Frame | None = None
         self._is_copying = False
         self._closed_at = 0.0
 
@@ -151,6 +151,9 @@ class Filling:
         except BaseException:
             with store.lock:
                 self._is_copying = False
+                newest, drafted = self._newest, [draft.frame for draft in self.drafts]
+                if newest and newest.stage is Stage.OPEN and newest not in drafted:
+                    store.free(newest)
                 if store.entries.get(key) is not entry:
                     entry.older = None
                     store.release(entry)
@@ -169,9 +172,16 @@ class Filling:
             size_bytes = min(size_bytes, _aligned(left_bytes))
         frame, waited_s = Frame(-1, Stage.OPEN, level.depth), 0.0
         frame.width, frame.on_device = values.width_of(form), level.depth == DEVICE
-        if not (extents := level.reserve(size_bytes)):
-            extents, waited_s = wait(lambda: level.reserve(size_bytes)), time.monotonic() - began
-        frame.copies[level] = extents
+        self._newest = frame
+
+        def reserve() -> bool:
+            return bool(
+                (room := level.reserve(size_bytes)) and frame.copies.setdefault(level, room)
+            )
+
+        if not reserve():
+            wait(reserve)
+            waited_s = time.monotonic() - began
         self.drafts.append(_Draft(frame, size_bytes, waited_s))
         return self.drafts[-1]
 

@@ -75,9 +75,10 @@ def test_a_hint_given_before_the_puts_keeps_what_is_read_first(folder):
         history.hint(range(COUNT))
         for index in range(COUNT):
             history.put(index, noise(index))
-            if index % 4 == 3:
-                history.flush()
-        assert cached(history) >= set(range(12))
+            if index % 8 == 7:
+                # Not by a flush, which would let prefetch put things right.
+                wait_for(lambda index=index: history.last_durable == index, "the flusher")
+        assert cached(history) >= set(range(8))
 
 
 def test_prefetch_follows_a_job_that_has_left_its_hint(folder):
