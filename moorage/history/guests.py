@@ -1,15 +1,11 @@
 """The lender's side: other ranks' frames in this cache, flushed and evicted like its own."""
 
-import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from moorage.checkpoint.attempt import WRITER
-from moorage.checkpoint.folder import attempt_path
 from moorage.checkpoint.frames import blocks
-from moorage.checkpoint.frames.files import rank_name
 from moorage.history import post
 from moorage.history.engine import Engine
 from moorage.history.frames import HOST, Frame, Stage
@@ -28,13 +24,12 @@ class Guests:
     def __init__(
         self, engine: Engine, mail: Post, tell: Callable[[int, post.Message], None]
     ) -> None:
-        self._store, self._outflow, self._folder = engine.store, engine.outflow, engine.folder
+        self._store, self._outflow = engine.store, engine.outflow
         self._mail, self._tell = mail, tell
         self._frames: dict[tuple[int, int], Frame] = {}
         self._unflushed: set[Frame] = set()
         self._flushed: deque[Frame] = deque()
         self.unflushed_bytes = 0
-        self._sees_folder_of: dict[int, bool] = {}
         self._rests_until = 0.0
         engine.outflow.on_guest = self._report
 
@@ -44,22 +39,13 @@ class Guests:
 
     def hear_lend(self, owner: int, lend: post.Lend, *, is_stopping: bool) -> None:
         host, extents = self._store.host, None
-        if owner not in self._sees_folder_of:
-            self._sees_folder_of[owner] = self._finds_writer(owner, lend)
         with self._store.changed:
             has_room = host.room_bytes - lend.size_bytes >= KEPT_SHARE * host.size_bytes
-            if has_room and self.is_open and self._sees_folder_of[owner] and not is_stopping:
+            if has_room and self.is_open and not is_stopping:
                 extents = host.reserve(lend.size_bytes)
         # The bytes are on their way, and must be taken off the wire in any case.
         views = host.views(extents, lend.size_bytes) if extents else [_scrap(lend.size_bytes)]
         self._mail.receive(owner, views, partial(self._admit, owner, lend, extents, views))
-
-    def _finds_writer(self, owner: int, lend: post.Lend) -> bool:
-        """By the path that the flusher will take. On a node's own disk it leads elsewhere."""
-        path = f"../{rank_name(owner)}/{attempt_path(lend.attempt)}/{WRITER}"
-        with contextlib.suppress(OSError):
-            return self._folder.read(path) == lend.writer
-        return False
 
     def _admit(
         self, owner: int, lend: post.Lend, extents: Extents | None, views: list[memoryview]
@@ -69,7 +55,7 @@ class Guests:
         with store.changed:
             if not extents or not is_right:
                 store.host.space.give(extents or [])
-                self._tell(owner, post.Declined(lend.number, not self._sees_folder_of[owner]))
+                self._tell(owner, post.Declined(lend.number))
                 return
             frame = self._frames[owner, lend.number] = Frame(lend.number, Stage.READY, HOST)
             frame.owner, frame.live, frame.parts = (owner, lend.attempt), 1, lend.parts

@@ -207,7 +207,6 @@ class Lending:
         far, near = _classes(all_.far_rate), _classes(all_.near_rate)
         rates = np.where(self._nodes[:, None] == self._nodes, near[:, None], far[:, None])
         np.fill_diagonal(rates, 0)
-        rates[self._mail.rank, list(self._loans.strangers)] = 0
         return balance.Ranks(
             all_.overflow_bytes.astype(np.int64),
             all_.spare_bytes.astype(np.int64),

@@ -5,11 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import msgspec
-
 from moorage.checkpoint.frames import blocks
-from moorage.checkpoint.log import say
-from moorage.checkpoint.presence import Process
 from moorage.history import post
 from moorage.history.engine import Engine
 from moorage.history.frames import DURABLE, HOST, LOCAL, Frame, Stage
@@ -34,7 +30,7 @@ class Loans:
         """`silence` says why no answer will come; `on_sent` hears a lender, bytes and seconds."""
         self._store, self._outflow, self._ledger = engine.store, engine.outflow, engine.ledger
         self._prefetch, self._mail, self._tell = engine.prefetch, mail, tell
-        self._writer = engine.attempt, msgspec.json.encode(Process.this())
+        self._attempt = engine.attempt
         self._silence, self._on_sent = silence, on_sent
         # By number: on their way, with when they left; held; and of those, not yet durable.
         self._leaving: dict[int, tuple[Frame, float]] = {}
@@ -44,8 +40,7 @@ class Loans:
         self._returning: dict[int, Frame] = {}
         self._recalled: dict[int, memoryview | None] = {}
         self._wanted: set[int] = set()
-        # Lenders that do not see this rank's folder, and that have kept it waiting.
-        self.strangers: set[int] = set()
+        # Lenders that have kept it waiting.
         self._slow: set[int] = set()
         self._arrived_at = 0.0
         self.is_stopping = False
@@ -78,7 +73,7 @@ class Loans:
                     self._leaving[frame.number] = frame, time.monotonic()
                 views = host.views(frame.copies[host], size := frame.stored_bytes)
                 frame.xxh3 = blocks.checksum(views, size)
-                lend = post.Lend(frame.number, *self._writer, size, frame.xxh3, frame.parts)
+                lend = post.Lend(frame.number, self._attempt, size, frame.xxh3, frame.parts)
                 self._mail.send(lender, lend, views)
                 owed_bytes -= blocks.padded(size)
 
@@ -95,10 +90,7 @@ class Loans:
                     self._on_sent(lender, frame.stored_bytes, self._arrived_at - began)
                     store.secure(frame, LOCAL)
                     store.unpin(frame)
-                case post.Declined(number, is_stranger):
-                    if is_stranger and not self.strangers:
-                        say(f"rank {lender} lends no cache: it does not see this rank's folder")
-                    self.strangers.update([lender] * is_stranger)
+                case post.Declined(number):
                     frame, _ = self._leaving.pop(number)
                     self._outflow.add(frame)
                     store.unpin(frame)

@@ -111,7 +111,7 @@ class Packing:
             unsent_packed_bytes=self._packed_bytes,
             backlog_s=outflow.backlog_s + self._packing_bytes * outflow.link_s_per_byte,
             packer_s=max(self._free_at - time.monotonic(), 1e-6) if self._free_at else 0,
-            pace_s=0 if store.job_waits else frame.raw_bytes * self._pace_s_per_byte,
+            pace_s=frame.raw_bytes * self._pace_s_per_byte,
             free_share=store.free_share,
             has_other_room=self.lenders_have_room or outflow.disks_have_room,
         )

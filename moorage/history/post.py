@@ -22,8 +22,6 @@ class Lend(_Message):
 
     number: int
     attempt: int
-    # What the owner has announced in its folder.
-    writer: bytes
     size_bytes: int
     xxh3: str
     parts: list[tuple[int, int]]
@@ -35,8 +33,6 @@ class Held(_Message):
 
 class Declined(_Message):
     number: int
-    # The lender does not see the owner's folder.
-    is_stranger: bool
 
 
 class Placed(_Message):

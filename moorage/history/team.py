@@ -7,8 +7,13 @@ import socket
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
+from moorage.checkpoint.attempt import WRITER
+from moorage.checkpoint.folder import attempt_path
 from moorage.checkpoint.frames.files import INDEX, SEGMENT, rank_name
 from moorage.checkpoint.log import say
+from moorage.checkpoint.presence import Process
 from moorage.checkpoint.ranks import ranks_for
 from moorage.errors import CheckpointError
 from moorage.history.engine import Engine
@@ -71,14 +76,28 @@ class Team:
         least, is_unthreaded = self._ranks.largest(votes)
         if not (plan := _PLANS[-least]):
             return
-        if is_unthreaded:
+        if is_unthreaded or not self._shares_folder(engine):
+            need = "MPI_THREAD_MULTIPLE" if is_unthreaded else "one directory that all of them see"
             if self._ranks.rank == 0:
-                say("ranks borrow no cache: that needs MPI_THREAD_MULTIPLE, mpi4py's default")
+                say(f"ranks borrow no cache: that needs {need}")
             return
         from moorage.history.lending import Lending
 
         self._lending = Lending(engine, self._comm.Dup(), self._hosts, plan)
         self._ranks.before_shutdown(self._lending.leave)
+
+    def _shares_folder(self, engine: Engine) -> bool:
+        """Whether each finds itself and rank 0 by the path that a lender's flusher takes."""
+        folder, own = engine.folder, (engine.attempt, msgspec.json.encode(Process.this()))
+        writers = {self._ranks.rank: own, 0: self._comm.bcast(own)}
+        try:
+            is_apart = any(
+                folder.read(f"../{rank_name(rank)}/{attempt_path(attempt)}/{WRITER}") != writer
+                for rank, (attempt, writer) in writers.items()
+            )
+        except OSError:
+            is_apart = True
+        return not self._ranks.largest([int(is_apart)])[0]
 
     def stop_lending(self, *, with_all: bool) -> bool:
         """Whether all that was lent has been accounted for."""

@@ -37,7 +37,7 @@ class Load(NamedTuple):
     # Until the link has written all that is queued for it, and until the packer is free.
     backlog_s: float
     packer_s: float
-    # How long the job takes to make as much again; 0 when it waits for the link.
+    # How long the job takes to make as much again, when it is not held up.
     pace_s: float
     free_share: float
     # Whether a local disk or a neighbour would take it at once.

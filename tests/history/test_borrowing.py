@@ -165,20 +165,17 @@ def test_what_is_lent_is_safe_from_a_slow_start_a_failing_lender_and_an_early_fi
         # As on the nodes' own disks, each rank's folder is out of the other's sight.
         os.makedirs(f"{folder}/apart-{rank}/rank-00000", exist_ok=True)
         with moorage.History(f"{folder}/apart-{rank}", "1M", comm=comm) as history:
-            flusher = own_flusher(history)
-            if rank == 0:
-                flusher.suspend()
-                fill(history, 15)
-                while not history._team._lending._loans.strangers:
-                    time.sleep(0.01)
-                flusher.resume()
+            fill(history)
 
         history = moorage.History(folder + "/final", "1M", comm=comm)
         fill_with_flushers_stopped(history)
         MPI.Finalize()
         """
     job = start(SETUP + source, folder, ranks=2).finish()
-    assert job.errors == "moorage: rank 1 lends no cache: it does not see this rank's folder\n"
-    for name, count in ("slow", 40), ("failing", 22), ("apart-0", 15), ("final", 22):
+    assert (
+        job.errors
+        == "moorage: ranks borrow no cache: that needs one directory that all of them see\n"
+    )
+    for name, count in ("slow", 40), ("failing", 22), ("apart-0", 22), ("final", 22):
         with moorage.History(folder / name / "rank-00000", readonly=True) as history:
             assert [same(history.get(index), noise(index)) for index in history] == [True] * count
