@@ -172,10 +172,8 @@ def test_what_is_lent_is_safe_from_a_slow_start_a_failing_lender_and_an_early_fi
         MPI.Finalize()
         """
     job = start(SETUP + source, folder, ranks=2).finish()
-    assert (
-        job.errors
-        == "moorage: ranks borrow no cache: that needs one directory that all of them see\n"
-    )
+    (line,) = job.errors.splitlines()
+    assert line == "moorage: ranks borrow no cache: that needs one directory that all of them see"
     for name, count in ("slow", 40), ("failing", 22), ("apart-0", 22), ("final", 22):
         with moorage.History(folder / name / "rank-00000", readonly=True) as history:
             assert [same(history.get(index), noise(index)) for index in history] == [True] * count
