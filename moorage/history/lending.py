@@ -18,7 +18,7 @@ from moorage.errors import CheckpointError
 from moorage.history import post
 from moorage.history.engine import Engine
 from moorage.history.guests import KEPT_SHARE, Guests
-from moorage.history.loans import Loans
+from moorage.history.loans import SILENT, Loans
 from moorage.policies.history import balance
 
 # A rank offers its overflow before it is full, since a round takes time.
@@ -91,7 +91,7 @@ class Lending:
         if self._ended.is_set():
             return self._fault or "the ranks have stopped lending"
         if self._silent_s > SILENCE_S:
-            return f"some rank has not answered for {SILENCE_S:g} s"
+            return f"{SILENT} for {SILENCE_S:g} s"
         return None
 
     def _check(self) -> None:
@@ -132,8 +132,7 @@ class Lending:
         mail, is_active, now = self._mail, bool(self._outbox), time.monotonic()
         # Time in which this rank did not run either, as in a suspended job, is nobody's silence.
         self._silent_s, self._turn_at = self._silent_s + min(now - self._turn_at, _LONG_TURN_S), now
-        while self._outbox:
-            mail.send(*self._outbox.popleft())
+        self._send_told()
         for origin, message in mail.arrivals():
             self._hear(origin, message)
             is_active = True
@@ -151,6 +150,10 @@ class Lending:
             # Planning leaves this thread at least half of its time.
             self._silent_s, self._next_round_from = 0, 2 * time.monotonic() - began
         return is_active
+
+    def _send_told(self) -> None:
+        while self._outbox:
+            self._mail.send(*self._outbox.popleft())
 
     def _hear(self, origin: int, message: post.Message) -> None:
         match message:
@@ -201,7 +204,8 @@ class Lending:
         self._is_wanted = bool(all_.overflow_bytes.any() and all_.spare_bytes.any())
         if self._is_wanted and all_.overflow_bytes[rank]:
             plan = self._plan(self._ranks_of(all_))
-            self._loans.lend([(lender, size) for owner, lender, size in plan if owner == rank])
+            shares = [(lender, size) for owner, lender, size in plan if owner == rank]
+            self._loans.lend(shares, self._send_told)
 
     def _ranks_of(self, all_: _Row) -> balance.Ranks:
         far, near = _classes(all_.far_rate), _classes(all_.near_rate)

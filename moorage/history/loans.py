@@ -13,6 +13,7 @@ from moorage.history.level import AT_ANY_COST
 from moorage.history.post import Post
 
 _POLL_S = 0.05
+SILENT = "some rank has not answered"
 _LET_GO = "its lender has let go of it"
 
 
@@ -56,7 +57,7 @@ class Loans:
         """A rank that `gives_up` does not wait for room for the frames that must come back."""
         return self.is_waiting or len(self._unflushed) > len(self._returning) * gives_up
 
-    def lend(self, shares: list[tuple[int, int]]) -> None:
+    def lend(self, shares: list[tuple[int, int]], send_told: Callable[[], None]) -> None:
         """The oldest frames that are ready, to each lender about its size."""
         store, outflow, host, owed_bytes = self._store, self._outflow, self._store.host, 0
         for lender, size_bytes in shares:
@@ -74,6 +75,8 @@ class Loans:
                 views = host.views(frame.copies[host], size := frame.stored_bytes)
                 frame.xxh3 = blocks.checksum(views, size)
                 lend = post.Lend(frame.number, self._attempt, size, frame.xxh3, frame.parts)
+                # The release of an earlier loan of this frame must not come after it.
+                send_told()
                 self._mail.send(lender, lend, views)
                 owed_bytes -= blocks.padded(size)
 
@@ -120,8 +123,16 @@ class Loans:
         while self._returning:
             frame = next(iter(self._returning.values()))
             if self._store.host not in frame.copies:
-                self._prefetch.to_host(frame, AT_ANY_COST)
-                return
+                if frame.fetching or self._silence():
+                    return
+                # A silence that has ended is worth another try; other faults are not.
+                if not frame.fault or frame.fault.startswith(SILENT):
+                    frame.fault = None
+                    self._prefetch.fetch_to_host(frame, AT_ANY_COST)
+                    return
+                self._end_loan(frame)
+                self._ledger.lose(frame, frame.fault)
+                continue
             self._end_loan(frame)
             frame.floor = HOST
             self._store.reconsider((frame,))

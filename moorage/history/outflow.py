@@ -1,5 +1,7 @@
 """Frames that are ready go to the flusher, through a local disk if there is one."""
 
+import errno
+import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -25,6 +27,7 @@ _MEMORY_BYTES, _MEMORY_S = 16 << 20, 0.25
 _RETRY_S = 1.0
 # Half of the time for which the flusher then hurries.
 _HURRY_S = 0.05
+_FULL = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 _NO_CONTENTS = msgspec.Raw(b"null")
 
 
@@ -93,7 +96,8 @@ class Outflow:
 
     def send_notes(self) -> None:
         # On a full disk, only the drops can make room for the puts that they wait for.
-        is_current = bool(self.fault) or (self._ledger.has_all_frames and not self.has_drafts())
+        is_full = (self.fault or "").endswith(_FULL)
+        is_current = is_full or (self._ledger.has_all_frames and not self.has_drafts())
         while self.is_up and (note := self._ledger.next_note(is_current=is_current)):
             self._link.send(note)
 

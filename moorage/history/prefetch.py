@@ -50,8 +50,8 @@ class Prefetch:
         if self.is_paused or not (store.order.keys or self.reading):
             return
         # The first of `reading` is the job's own to fetch.
-        if all(self.to_host(frame, NOW) for frame in itertools.islice(self.reading, 1, 64)):
-            self._walk(HOST, self.to_host)
+        if all(self._to_host(frame, NOW) for frame in itertools.islice(self.reading, 1, 64)):
+            self._walk(HOST, self._to_host)
         if store.disks:
             store.order.fetched[LOCAL] = max(store.order.fetched[HOST:])
             self._walk(LOCAL, self._to_disk)
@@ -85,9 +85,10 @@ class Prefetch:
         is_held = store.host in frame.copies or store.device in frame.copies
         return is_held or HOST in frame.fetching or bool(frame.fault)
 
-    def to_host(self, frame: Frame, wanted_at: int) -> bool:
-        if self._is_near(frame):
-            return True
+    def _to_host(self, frame: Frame, wanted_at: int) -> bool:
+        return self._is_near(frame) or self.fetch_to_host(frame, wanted_at)
+
+    def fetch_to_host(self, frame: Frame, wanted_at: int) -> bool:
         source = self._sources.nearest(frame)
         if LOCAL in frame.fetching or self._under_way[source] >= _MOST_UNDER_WAY:
             return False

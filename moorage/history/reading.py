@@ -88,8 +88,9 @@ class Reading:
                     store.reconsider((outdated,))
             for _, frame, start, at, size_bytes in entry.rows:
                 with store.lock:
-                    self._pinned = frame
-                    store.pin(frame)
+                    # With no call between them, where a signal handler could run.
+                    self._pinned, frame.pins = frame, frame.pins + 1
+                    store.reconsider((frame,))
                     source = self._find(frame, entry.key)
                 if isinstance(source, Level):
                     source.read(frame.copies[source], at, block, start, size_bytes)
@@ -108,11 +109,13 @@ class Reading:
             raise
 
     def _leave(self) -> None:
-        store, frame = self._store, self._prefetch.reading.popleft()
+        store, frame = self._store, self._prefetch.reading[0]
+        if self._pinned:
+            self._pinned, frame.pins = None, frame.pins - 1
         frame.is_wanted = False
         store.note_use(frame)
-        pinned, self._pinned = self._pinned, None
-        store.unpin(frame) if pinned else store.reconsider((frame,))
+        store.reconsider((frame,))
+        self._prefetch.reading.popleft()
         if frame.stage is Stage.AWAY:  # The packer may be waiting for it.
             store.changed.notify_all()
 

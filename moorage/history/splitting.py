@@ -35,6 +35,8 @@ def split(store: Store, ledger: Ledger, frame: Frame) -> None:
             piece.copies[level] = within(extents, first, padded(size))
         pieces.append(piece)
         start += padded(stored_bytes)
+    # First, in case a signal handler breaks this off: a count that is too high only costs room.
+    ledger.files[place.file] += len(pieces)
     for row in frame.rows:
         # A row that shares its frame is its snapshot's last.
         if row.entry.rows and row.entry.rows[-1] is row:
@@ -43,9 +45,9 @@ def split(store: Store, ledger: Ledger, frame: Frame) -> None:
             row.entry.rows[-1] = row._replace(frame=piece, at=row.at - raw_starts[index])
             piece.rows.append(row.entry.rows[-1])
             piece.live += 1
-    ledger.files[place.file] += len(pieces) - 1
     # The ledger may still have to go through its rows.
     frame.stage = Stage.GONE
+    ledger.files[place.file] -= 1
     store.loose.pop(frame, None)
     for piece in pieces:
         store.order.note_new(piece)
