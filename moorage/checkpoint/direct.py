@@ -3,12 +3,11 @@
 import contextlib
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
 
 from moorage.checkpoint.folder import Folder
-from moorage.checkpoint.pool import BLOCK_BYTES
+from moorage.checkpoint.frames.blocks import padded, set_direct
 
 # Below this the page cache is quicker, and is given back after the sync.
 _DIRECT_FROM_BYTES = 1 << 20
@@ -19,11 +18,7 @@ _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int6
 
 
 def aligned_room(size_bytes: int) -> memoryview:
-    return memoryview(mmap.mmap(-1, _padded(size_bytes), mmap.MAP_PRIVATE))
-
-
-def _padded(size_bytes: int) -> int:
-    return size_bytes + -size_bytes % BLOCK_BYTES
+    return memoryview(mmap.mmap(-1, padded(size_bytes), mmap.MAP_PRIVATE))
 
 
 class DirectFile:
@@ -32,25 +27,17 @@ class DirectFile:
     def __init__(self, folder: Folder, path: str, size_bytes: int) -> None:
         self._size_bytes = size_bytes
         self._fd = folder.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW)
-        self._pads = size_bytes >= _DIRECT_FROM_BYTES and self._set_direct(True)
+        self._pads = size_bytes >= _DIRECT_FROM_BYTES and set_direct(self._fd, True)
         # Writes that extend a file take turns. Not posix_fallocate, which may write every block.
-        if self._pads and _fallocate(self._fd, 0, 0, _padded(size_bytes)):
+        if self._pads and _fallocate(self._fd, 0, 0, padded(size_bytes)):
             number = ctypes.get_errno()
             if number in _NO_SPACE:
                 self.close()
                 raise OSError(number, os.strerror(number))
 
-    def _set_direct(self, direct: bool) -> bool:
-        flags = fcntl.fcntl(self._fd, fcntl.F_GETFL) & ~os.O_DIRECT
-        try:
-            fcntl.fcntl(self._fd, fcntl.F_SETFL, flags | os.O_DIRECT * direct)
-        except OSError:
-            return False
-        return True
-
     def write(self, room: memoryview, start: int, size_bytes: int) -> None:
         done, may_retry = 0, self._pads
-        end = _padded(size_bytes) if self._pads else size_bytes
+        end = padded(size_bytes) if self._pads else size_bytes
         while done < size_bytes:
             try:
                 done += os.pwrite(self._fd, room[done:end], start + done)
@@ -58,12 +45,12 @@ class DirectFile:
                 # Some file systems take the flag, and refuse the alignment or the memory.
                 if error.errno not in (errno.EINVAL, errno.EFAULT) or not may_retry:
                     raise
-                self._set_direct(may_retry := False)
+                set_direct(self._fd, may_retry := False)
 
     def read(self, room: memoryview, start: int, size_bytes: int) -> None:
         done = 0
         while done < size_bytes:
-            if not (count := os.preadv(self._fd, [room[done : _padded(size_bytes)]], start + done)):
+            if not (count := os.preadv(self._fd, [room[done : padded(size_bytes)]], start + done)):
                 raise OSError(errno.EIO, f"the file ends at byte {start + done}")
             done += count
 

@@ -83,9 +83,10 @@ class Ledger:
                 if serial > self._safe_serial and not is_current:
                     break
                 self._losses.popleft()
-                note.unused.append(loss) if isinstance(loss, str) else note.dropped.append(
-                    (loss, serial)
-                )
+                if isinstance(loss, str):
+                    note.unused.append(loss)
+                else:
+                    note.dropped.append((loss, serial))
         if not (frames or note.dropped or note.unused):
             return None
         self.unanswered[note.ticket] = note, frames

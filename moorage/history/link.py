@@ -115,7 +115,8 @@ class Link:
             while True:
                 with contextlib.suppress(ConnectionResetError):
                     message, _ = packets.receive(sock, wire.FROM_FLUSHER)
-                    self._deaths *= not isinstance(message, wire.Durable)
+                    if isinstance(message, wire.Durable):
+                        self._deaths = 0
                     listener.hear(message)
         self._sock = None
         sock.close()

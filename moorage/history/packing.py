@@ -34,7 +34,6 @@ class Packing:
         self._calibration = codec.Calibration()
         self._pace_s_per_byte = 0.0
         self.lenders_have_room = False
-        self.raw_bytes = self.stored_bytes = 0
 
     @property
     def backlog_s(self) -> float:
@@ -78,7 +77,7 @@ class Packing:
             if choice == "wait" or (choice == "compress" and self._free_at):
                 return
             self._take(frame)
-            self._pass_on(frame) if choice == "raw" else self._start(frame, model)
+            self._outflow.add(frame) if choice == "raw" else self._start(frame, model)
 
     def _look_at(self, frame: Frame) -> None:
         """No sample is needed where the link keeps up."""
@@ -86,7 +85,7 @@ class Packing:
         is_idle = self._choose is batching.choose and batching.keeps_up(self._load(frame), link)
         if not self._choose or is_idle:
             self._take(frame)
-            self._pass_on(frame)
+            self._outflow.add(frame)
             return
         frame.ratio = self._calibration.sample(
             host.pages.memory, frame.copies[host], frame.raw_bytes, frame.width
@@ -132,11 +131,6 @@ class Packing:
         self._packing_bytes = int(frame.raw_bytes * model.ratio)
         self._worker.submit(self._store.guarded(partial(self._pack, frame)))
 
-    def _pass_on(self, frame: Frame) -> None:
-        self.raw_bytes += frame.raw_bytes
-        self.stored_bytes += frame.stored_bytes
-        self._outflow.add(frame)
-
     def _pack(self, frame: Frame) -> None:
         """The packed bytes take the raw ones' place, so packing never needs room."""
         store, host, began = self._store, self._store.host, time.monotonic()
@@ -153,7 +147,7 @@ class Packing:
                 store.changed.wait_for(lambda: frame.pins == 1)
                 self._replace(frame, sizes, packed)
             self._free_at, self._packing_bytes = None, 0
-            self._pass_on(frame)
+            self._outflow.add(frame)
             store.unpin(frame)
             store.advance()
 

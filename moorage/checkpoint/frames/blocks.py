@@ -1,6 +1,5 @@
 """Move a frame between pieces of memory and pieces of a file, in whole blocks."""
 
-import contextlib
 import errno
 import fcntl
 import os
@@ -50,11 +49,19 @@ def parts_of(views: list[memoryview], sizes: Iterable[int]) -> Iterator[list[mem
         views = _cut(views, padded(size_bytes))[1]
 
 
-def bypass_page_cache(fd: int, *, direct: bool = True) -> int:
-    """Where the file system allows. The page cache would hold each frame a second time."""
+def set_direct(fd: int, direct: bool) -> bool:
+    """False where the file system refuses."""
     flags = fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_DIRECT
-    with contextlib.suppress(OSError):
+    try:
         fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT * direct)
+    except OSError:
+        return False
+    return True
+
+
+def bypass_page_cache(fd: int) -> int:
+    """Where the file system allows. The page cache would hold each frame a second time."""
+    set_direct(fd, True)
     return fd
 
 
@@ -82,7 +89,7 @@ def _move(
                 # Some file systems take the flag, and refuse the alignment or the memory.
                 if error.errno not in (errno.EINVAL, errno.EFAULT) or not may_retry:
                     raise
-                bypass_page_cache(fd, direct=(may_retry := False))
+                set_direct(fd, may_retry := False)
                 continue
             if not count:
                 raise OSError(errno.EIO, f"the file ends before byte {end}")
