@@ -17,6 +17,10 @@ class LeaseError(MoorageError):
     """A step needs more GPU memory than it can ever be lent."""
 
 
+class OffloadError(MoorageError):
+    """An optimizer's state could not be put on its paths, or could not be read back."""
+
+
 class MissingSnapshotError(CheckpointError, KeyError):
     """A history has no snapshot of that index."""
 

@@ -1,0 +1,1 @@
+"""An optimizer whose state lives across host memory and disks."""
