@@ -198,7 +198,10 @@ class Engine:
             room = values.new_room(form) if out is None else out
             block = providers.block_for(room) if out is None else values.checked_out(form, out)
             if not block or block.size_bytes != form.size_bytes:
-                raise ValueError("its size is not that of its shape")
+                raise CheckpointError(
+                    f"cannot read snapshot {key}: the index is damaged, and gives it "
+                    f"{form.size_bytes} bytes for {printable(form.dtype)} of {form.shape}"
+                )
             self._level_for(form)
             self._reading.read(entry, block)
             return values.finished(form, room)

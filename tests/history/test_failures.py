@@ -1,6 +1,7 @@
 """Kills, full disks and damage: what is durable stays, and the job is told."""
 
 import functools
+import json
 import linecache
 import os
 import random
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 
 import moorage
-from moorage.checkpoint.frames.files import line_of
+from moorage.checkpoint.frames.files import line_of, text_of
 from moorage.history import codec, journal
 from tests.checkpoint.jobs import flip_byte, flushers_of
 from tests.history.cases import (
@@ -305,6 +306,21 @@ def test_a_frame_after_a_missing_one_does_not_count(folder):
     with moorage.History(folder) as history:
         assert list(history) == [0, 1, 2]
         assert same(history.get(2), smooth(2))
+
+
+@pytest.mark.parametrize("length", [KIB, 128 * KIB])
+def test_a_snapshot_whose_size_is_not_that_of_its_shape_is_named(folder, length):
+    written(folder, 2)
+    (index,) = folder.glob("index-*")
+    *lines, last = index.read_bytes().splitlines(keepends=True)
+    commit = json.loads(text_of(last))
+    commit["frames"][0]["contents"]["forms"][0][2] = [length]
+    index.write_bytes(b"".join([*lines, line_of(commit)]))
+    with moorage.History(folder, readonly=True) as history:
+        for out in None, np.empty(length, np.uint8):
+            with pytest.raises(moorage.CheckpointError, match=rf"snapshot 1: .*\({length},\)"):
+                history.get(1, out)
+        assert same(history.get(0), noise(0))
 
 
 def test_a_newer_format_is_named_and_left_alone(folder):
