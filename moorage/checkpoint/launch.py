@@ -1,14 +1,16 @@
 """Get a flusher: the job's, from the node daemon, or else one of our own."""
 
 import contextlib
+import functools
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from moorage.checkpoint.flusher import JOB_SIGNALS
 from moorage.checkpoint.forks import keep_from_children
@@ -24,7 +26,9 @@ _DAEMON_WAIT_S = 3.0
 _FLUSHER_WAIT_S = 60.0
 # Only a bound: pages are allocated as saves need them.
 _DEFAULT_POOL_BYTES = 2 << 30
-_FAULTS = (OSError, EOFError, packets.ProtocolError)
+FAULTS = (OSError, EOFError, packets.ProtocolError)
+
+_Answer = TypeVar("_Answer")
 
 
 class Connection(NamedTuple):
@@ -58,22 +62,39 @@ def current_umask() -> int:
 
 
 def connect(folders: list[int], request: Open, child: Child | None) -> Connection:
-    if not child and (path := os.environ.get(job.SOCKET_VARIABLE)):
+    daemon_path = None if child else os.environ.get(job.SOCKET_VARIABLE)
+    greet = functools.partial(_open_pool, folders, request)
+    try:
+        sock, (pool, chunk_bytes), process = reach(greet, daemon_path, request.pool_bytes, child)
+    except FAULTS as error:
+        raise CheckpointError(f"cannot start a flusher: {error}") from error
+    return Connection(sock, pool, chunk_bytes, process)
+
+
+def reach(
+    greet: Callable[[socket.socket], _Answer],
+    daemon_path: str | None,
+    pool_bytes: int | None,
+    child: Child | None = None,
+) -> tuple[socket.socket, _Answer, subprocess.Popen[bytes] | None]:
+    """The first flusher that `greet` gets an answer from, with its process if it is our own.
+
+    `greet` raises one of FAULTS if it is refused, as this does if no flusher is left to try.
+    """
+    if daemon_path:
         try:
-            return _open(ask_daemon(path), folders, request, None)
-        except _FAULTS as error:
+            sock = ask_daemon(daemon_path)
+            return sock, _greet_in_time(greet, sock), None
+        except FAULTS as error:
             say(
-                f"no flusher from the node daemon at {printable(path)} ({printable(str(error))}); "
-                "starting one inside the job"
+                f"no flusher from the node daemon at {printable(daemon_path)} "
+                f"({printable(str(error))}); starting one inside the job"
             )
     try:
-        try:
-            return _open_own(child or start_own(request.pool_bytes), folders, request)
-        except (EOFError, ConnectionError):
-            # An isolated Python does not find a Moorage on PYTHONPATH or in ~/.local.
-            return _open_own(start_own(request.pool_bytes, isolated=False), folders, request)
-    except _FAULTS as error:
-        raise CheckpointError(f"cannot start a flusher: {error}") from error
+        return _greet_own(greet, child or start_own(pool_bytes))
+    except (EOFError, ConnectionError):
+        # An isolated Python does not find a Moorage on PYTHONPATH or in ~/.local.
+        return _greet_own(greet, start_own(pool_bytes, isolated=False))
 
 
 def ask_daemon(path: str) -> socket.socket:
@@ -117,28 +138,35 @@ def start_own(pool_bytes: int | None, *, isolated: bool = True) -> Child:
     return Child(keep_from_children(ours), process)
 
 
-def _open_own(child: Child, folders: list[int], request: Open) -> Connection:
+def _greet_own(
+    greet: Callable[[socket.socket], _Answer], child: Child
+) -> tuple[socket.socket, _Answer, subprocess.Popen[bytes]]:
     try:
-        return _open(child.sock, folders, request, child.process)
+        return child.sock, _greet_in_time(greet, child.sock), child.process
     except BaseException:
         child.end()
         raise
 
 
-def _open(
-    sock: socket.socket, folders: list[int], request: Open, process: subprocess.Popen[bytes] | None
-) -> Connection:
+def _greet_in_time(greet: Callable[[socket.socket], _Answer], sock: socket.socket) -> _Answer:
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(keep_from_children(sock))
         sock.settimeout(_FLUSHER_WAIT_S)
-        packets.send(sock, request, folders)
-        answer, fds = packets.receive(sock, FROM_FLUSHER, max_fds=1)
+        answer = greet(sock)
+        sock.settimeout(None)
+        on_failure.pop_all()
+    return answer
+
+
+def _open_pool(folders: list[int], request: Open, sock: socket.socket) -> tuple[Pages, int]:
+    packets.send(sock, request, folders)
+    answer, fds = packets.receive(sock, FROM_FLUSHER, max_fds=1)
+    with contextlib.ExitStack() as on_failure:
         for fd in fds:
             on_failure.callback(os.close, fd)
         if not isinstance(answer, Opened) or not fds:
             refusal = answer.reason if isinstance(answer, Refused) else "it sent no pool"
             raise packets.ProtocolError(refusal)
         pool = Pages(fds[0], answer.pool_bytes)
-        sock.settimeout(None)
         on_failure.pop_all()
-    return Connection(sock, pool, answer.chunk_bytes, process)
+    return pool, answer.chunk_bytes

@@ -12,16 +12,10 @@ from typing import Protocol
 import msgspec
 
 from moorage.checkpoint import launch
-from moorage.checkpoint.forks import keep_from_children
-from moorage.checkpoint.log import say
 from moorage.protocol import history as wire
 from moorage.protocol import job, packets
 from moorage.protocol.flusher import Refused
-from moorage.units import printable
 
-_FAULTS = (OSError, EOFError, packets.ProtocolError)
-# Python can take this long to start from a busy shared file system.
-_START_S = 60.0
 _RETRY_S, _POLL_S = 1.0, 0.002
 
 Task = Callable[[], None]
@@ -46,7 +40,7 @@ class Link:
         # Since a flusher last committed something.
         self._deaths = 0
         self._closing = threading.Event()
-        self._asks_daemon = bool(os.environ.get(job.SOCKET_VARIABLE))
+        self._daemon_path = os.environ.get(job.SOCKET_VARIABLE)
         self._thread: threading.Thread | None = None
 
     def start(self, listener: Listener, guarded: Callable[[Task], Task]) -> None:
@@ -97,7 +91,7 @@ class Link:
                 self._serve(listener)
                 self._deaths += 1
                 fault = "the flusher keeps ending" if self._deaths > 2 else None
-            except _FAULTS as error:
+            except launch.FAULTS as error:
                 fault = getattr(error, "strerror", None) or str(error)
             if self._closing.is_set():
                 return
@@ -106,12 +100,16 @@ class Link:
                 return
 
     def _serve(self, listener: Listener) -> None:
-        sock, child = self._connect()
+        # A daemon that has failed once is not asked again.
+        daemon_path, self._daemon_path = self._daemon_path, None
+        # Our own flusher's pool stays untouched, and need only be large enough to admit the cache.
+        sock, _, process = launch.reach(self._greet, daemon_path, 4 * self._request.cache_bytes)
+        self._daemon_path = None if process else daemon_path
         self._sock = sock
         if self._closing.is_set():
             self._hang_up()
         listener.hear(wire.Ready(wire.VERSION))
-        with contextlib.suppress(*_FAULTS):
+        with contextlib.suppress(*launch.FAULTS):
             while True:
                 with contextlib.suppress(ConnectionResetError):
                     message, _ = packets.receive(sock, wire.FROM_FLUSHER)
@@ -120,41 +118,12 @@ class Link:
                     listener.hear(message)
         self._sock = None
         sock.close()
-        if child:
-            child.process.wait()
+        if process:
+            process.wait()
 
-    def _connect(self) -> tuple[socket.socket, launch.Child | None]:
-        if self._asks_daemon:
-            try:
-                return self._open(launch.ask_daemon(os.environ[job.SOCKET_VARIABLE])), None
-            except (*_FAULTS, KeyError) as error:
-                self._asks_daemon = False
-                why = printable(str(error))
-                say(f"no flusher from the node daemon ({why}); starting one inside the job")
-        try:
-            return self._open_own(isolated=True)
-        except (EOFError, ConnectionError):
-            # An isolated Python does not find a Moorage on PYTHONPATH or in ~/.local.
-            return self._open_own(isolated=False)
-
-    def _open_own(self, *, isolated: bool) -> tuple[socket.socket, launch.Child]:
-        # Its own pool stays untouched, and only has to be large enough to admit the cache.
-        child = launch.start_own(4 * self._request.cache_bytes, isolated=isolated)
-        try:
-            return self._open(child.sock), child
-        except BaseException:
-            child.end()
-            raise
-
-    def _open(self, sock: socket.socket) -> socket.socket:
-        with contextlib.ExitStack() as on_failure:
-            on_failure.enter_context(keep_from_children(sock))
-            sock.settimeout(_START_S)
-            packets.send(sock, self._request, self._fds)
-            answer, _ = packets.receive(sock, wire.FROM_FLUSHER)
-            if not isinstance(answer, wire.Ready):
-                refusal = answer.reason if isinstance(answer, Refused) else "it spoke out of turn"
-                raise packets.ProtocolError(refusal)
-            sock.settimeout(None)
-            on_failure.pop_all()
-        return sock
+    def _greet(self, sock: socket.socket) -> None:
+        packets.send(sock, self._request, self._fds)
+        answer, _ = packets.receive(sock, wire.FROM_FLUSHER)
+        if not isinstance(answer, wire.Ready):
+            refusal = answer.reason if isinstance(answer, Refused) else "it spoke out of turn"
+            raise packets.ProtocolError(refusal)
