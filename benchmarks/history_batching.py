@@ -14,7 +14,6 @@ from history_fields import (
     MIB,
     Figures,
     fields,
-    history_with,
     medians,
     scratch,
     slow_folder,
@@ -23,6 +22,7 @@ from history_fields import (
 from throttled import measured_rates
 
 import moorage
+from tests.history.cases import history_with
 
 SIZES = (4 * KIB, 64 * KIB, 512 * KIB, 4 * MIB)
 # Slower than the packer, about as fast, and faster; and how many fields go over each.

@@ -9,13 +9,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from throttled import throttled
 
 import moorage
-from moorage.history.engine import Methods
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples" / "wave"))
 from solver import Adjoint as Adjoint
@@ -56,10 +54,6 @@ def scratch(parent: Path) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder)
-
-
-def history_with(**methods: Any) -> type[moorage.History]:
-    return type("Varied", (moorage.History,), {"_methods": Methods(**methods)})
 
 
 def warmed(history: moorage.History) -> moorage.History:

@@ -9,7 +9,6 @@ from history_fields import (
     EVERY,
     MB,
     Figures,
-    history_with,
     medians,
     new_solver,
     scratch,
@@ -18,6 +17,7 @@ from history_fields import (
 from throttled import measured_rates
 
 import moorage
+from tests.history.cases import history_with
 
 # With the default cache of 256 MiB, which the first fills to a quarter and the last to the brim.
 SNAPSHOTS = (64, 128, 256)
