@@ -1,28 +1,23 @@
-"""One rank's open history: its parts put together, and the calls that span several of them."""
+"""One rank's open history: its parts put together, kept moving, and taken apart."""
 
 import contextlib
 import errno
 import functools
 import threading
-import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from moorage.checkpoint import providers
 from moorage.checkpoint.attempt import Attempt
 from moorage.checkpoint.background import Background
 from moorage.checkpoint.folder import Folder, make_durably
 from moorage.checkpoint.launch import current_umask
 from moorage.checkpoint.log import say
-from moorage.checkpoint.providers.dtypes import UnsupportedError
-from moorage.errors import CheckpointError, MissingSnapshotError
-from moorage.history import journal, splitting, values
+from moorage.errors import CheckpointError
+from moorage.history import journal, splitting
 from moorage.history.arguments import Options
 from moorage.history.disks import Disk
 from moorage.history.filling import Filling
-from moorage.history.frames import Entry, Form
+from moorage.history.frames import Form
 from moorage.history.host import Host
 from moorage.history.ledger import Ledger
 from moorage.history.level import Level
@@ -44,8 +39,6 @@ if TYPE_CHECKING:
 _ADVICE = "close its History, use another folder, or pass readonly=True"
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.ENOSPC, errno.EDQUOT)
 _TIDY_S = 10.0
-# A fault that comes sooner in a wait may be from before the job made room.
-_STALE_S = 0.3
 
 
 def _cuda_for(form: Form) -> "Cuda | None":
@@ -68,8 +61,9 @@ class Methods(NamedTuple):
 class Engine:
     def __init__(self, options: Options, methods: Methods, sharers: int) -> None:
         """`sharers` is how many ranks are on this node."""
-        self._options, self._methods, directory = options, methods, options.directory
-        self._unwritable = "it was opened with readonly=True" if options.readonly else None
+        self._options, self._methods = options, methods
+        self.directory = directory = options.directory
+        self.unwritable = "it was opened with readonly=True" if options.readonly else None
         self.attempt = 0
         self._is_clerks_turn = False
         self._devices_tried = {""} if options.device_bytes != 0 else None
@@ -94,7 +88,7 @@ class Engine:
             self._stack = self._stack.pop_all()
 
     def _open_folder(self) -> journal.Stored:
-        directory, readonly = self._options.directory, self._options.readonly
+        directory, readonly = self.directory, self._options.readonly
         if not readonly:
             make_durably(directory)
         folder = self.folder = Folder.at(directory)
@@ -111,7 +105,7 @@ class Engine:
         except OSError as error:
             if error.errno not in _READ_ONLY or not journal.newest_index(folder):
                 raise
-            self._unwritable = error.strerror
+            self.unwritable = error.strerror
         return journal.read(folder, directory, salvage=not self.attempt)
 
     def _assemble(self, stored: journal.Stored) -> None:
@@ -129,15 +123,15 @@ class Engine:
         self.outflow = Outflow(store, self.ledger, self._link, options.directory)
         choose = methods.choose if options.compress else None
         self.packing = Packing(store, self.outflow, self._codec, choose)
-        self._filling = Filling(store, self.ledger, self.packing, stored, batches=methods.batches)
-        self.outflow.has_drafts = lambda: bool(self._filling.drafts)
+        self.filling = Filling(store, self.ledger, self.packing, stored, batches=methods.batches)
+        self.outflow.has_drafts = lambda: bool(self.filling.drafts)
         self.sources = Sources(store, folder)
         self._stack.callback(self.sources.close)
         split = functools.partial(splitting.split, store, self.ledger)
         self.prefetch = Prefetch(store, self.sources, self._codec, split)
         self._stack.callback(self.prefetch.close, _TIDY_S)
-        self._reading = Reading(store, self.sources, self.prefetch)
-        parts = self._filling, self.packing, self.outflow, self.prefetch
+        self.reading = Reading(store, self.sources, self.prefetch)
+        parts = self.filling, self.packing, self.outflow, self.prefetch
         store.movers = [*(part.advance for part in parts), self._wind_clock]
         store.undertakers = [self.packing.bury, self.outflow.bury]
 
@@ -161,7 +155,7 @@ class Engine:
     def _needs_clock(self) -> bool:
         """For what only time brings about: a batch's end, a retry, and a note of the drops."""
         is_stuck = self.outflow.fault or self._link.unsent or self.store.job_waits
-        return bool(self._filling.drafts or self.ledger.has_notes or is_stuck)
+        return bool(self.filling.drafts or self.ledger.has_notes or is_stuck)
 
     def _move_on(self, is_due: bool) -> bool:
         with self.store.lock:
@@ -171,92 +165,6 @@ class Engine:
             if is_due:
                 self.outflow.send_notes()
             return self._needs_clock
-
-    def put(self, key: int, value: Any) -> None:
-        self._refuse_if_unwritable()
-        self.prefetch.is_paused = True
-        is_plain = type(value) is np.ndarray and not providers.has_users_providers()
-        if is_plain and self._filling.put_like_last(key, value):
-            return
-        self.store.raise_if_crashed()
-        try:
-            form, part = values.take_apart(value)
-        except CheckpointError as error:
-            where = str(error).replace("cannot save state['snapshot']", "value", 1)
-            raise CheckpointError(f"cannot put snapshot {key}: {where}") from error
-        try:
-            self._filling.put(key, form, part, self._level_for(form), self.wait_for)
-        except OSError as error:
-            raise CheckpointError(f"no memory for the history's cache: {error.strerror}") from error
-
-    def get(self, key: int, out: Any) -> Any:
-        entry = self._entry(key)
-        form = entry.form
-        if (array := self._reading.read_beside_last(entry, out)) is not None:
-            return array
-        try:
-            room = values.new_room(form) if out is None else out
-            block = providers.block_for(room) if out is None else values.checked_out(form, out)
-            if not block or block.size_bytes != form.size_bytes:
-                raise CheckpointError(
-                    f"cannot read snapshot {key}: the index is damaged, and gives it "
-                    f"{form.size_bytes} bytes for {printable(form.dtype)} of {form.shape}"
-                )
-            self._level_for(form)
-            self._reading.read(entry, block)
-            return values.finished(form, room)
-        except UnsupportedError as error:
-            raise CheckpointError(f"cannot read snapshot {key}: {error}") from error
-
-    def drop(self, key: int) -> None:
-        self._refuse_if_unwritable()
-        entry, store = self._entry(key), self.store
-        with store.lock:
-            del store.entries[key]
-            self.ledger.drop(key, self._filling.last_serial)
-            store.release(entry)
-        store.clerk.ring() if store.has_dead else store.clerk.ring_later()
-
-    def hint(self, keys: list[int]) -> None:
-        store = self.store
-        with store.lock:
-            store.reconsider(store.order.replace(keys))
-            self.prefetch.is_paused = False
-        store.clerk.ring()
-
-    def flush(self, timeout_s: float | None = None) -> None:
-        ledger, give_up = self.ledger, time.monotonic() + (timeout_s or 0)
-
-        def is_settled() -> bool:
-            if timeout_s is not None and time.monotonic() > give_up:
-                raise CheckpointError(f"gave up on the flush after {timeout_s:g} s")
-            is_owed = self._filling.drafts or ledger.has_notes or ledger.unanswered
-            return ledger.has_all_frames and not (is_owed or self.store.has_dead)
-
-        with self.store.lock:
-            self.prefetch.is_paused = False
-            self.wait_for(is_settled)
-            for frame in ledger.lost:
-                key = min((row.entry.key for row in frame.rows if row.entry.rows), default=None)
-                raise CheckpointError(
-                    f"snapshot {key} is lost, so no later one is durable: {frame.fault}; "
-                    "drop it to go on"
-                )
-
-    def wait_for(self, is_done: Callable[[], bool]) -> None:
-        """With the lock. A write that has failed is tried once more before the job hears of it."""
-        store, outflow, fresh_at = self.store, self.outflow, time.monotonic() + _STALE_S
-        try:
-            faults, outflow.retry_at, store.job_waits = outflow.faults, 0, True
-            store.clerk.ring()
-            while not is_done():
-                if outflow.faults != faults and time.monotonic() > fresh_at:
-                    raise CheckpointError(outflow.last_fault)
-                faults, outflow.retry_at = outflow.faults, min(outflow.retry_at, fresh_at)
-                self.check_lenders()
-                store.wait()
-        finally:
-            store.job_waits = False
 
     def close(self, *, is_whole: bool) -> None:
         """`is_whole` if all is durable, and no lender will write here again."""
@@ -283,20 +191,7 @@ class Engine:
                     self.folder, self.attempt, journal.base_of(journal.Stored({}, [])), ()
                 )
 
-    def _entry(self, key: int) -> Entry:
-        if not (entry := self.store.entries.get(key)):
-            raise MissingSnapshotError(
-                f"{printable(self._options.directory)} has no snapshot {key}: it was never put, "
-                "was dropped, or was not durable when an earlier run ended"
-            )
-        return entry
-
-    def _refuse_if_unwritable(self) -> None:
-        if self._unwritable:
-            directory = printable(self._options.directory)
-            raise CheckpointError(f"cannot write to {directory}: {self._unwritable}")
-
-    def _level_for(self, form: Form) -> Level:
+    def level_for(self, form: Form) -> Level:
         """The first device that is met gets the level."""
         store, tried = self.store, self._devices_tried
         if tried is not None and not store.device and form.device not in tried:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 from moorage.checkpoint.attempt import FLUSH_WAIT_S
 from moorage.checkpoint.log import say
 from moorage.errors import CheckpointError, MoorageError
-from moorage.history import arguments
+from moorage.history import arguments, calls
 from moorage.history.engine import Engine, Methods
 from moorage.history.team import Team
 
@@ -74,7 +74,7 @@ class History:
         with self._turn:
             engine = self._begin()
             try:
-                engine.put(arguments.checked_index(index), value)
+                calls.put(engine, arguments.checked_index(index), value)
             finally:
                 self._is_busy = False
 
@@ -83,9 +83,9 @@ class History:
         with self._turn:
             engine = self._begin()
             try:
-                value = engine.get(index := arguments.checked_index(index), out)
+                value = calls.get(engine, index := arguments.checked_index(index), out)
                 if drop:
-                    engine.drop(index)
+                    calls.drop(engine, index)
                 return value
             finally:
                 self._is_busy = False
@@ -94,17 +94,17 @@ class History:
         """Say which snapshots will be read from now on, in order. It replaces the last hint."""
         keys = arguments.checked_order(order)
         with self._call() as engine:
-            engine.hint(keys)
+            calls.hint(engine, keys)
 
     def drop(self, index: int) -> None:
         """Forget a snapshot. If it has not been flushed yet, it need not be."""
         with self._call() as engine:
-            engine.drop(arguments.checked_index(index))
+            calls.drop(engine, arguments.checked_index(index))
 
     def flush(self) -> None:
         """Wait until every put and drop so far is durable. Not collective."""
         with self._call() as engine:
-            engine.flush()
+            calls.flush(engine)
 
     @property
     def last_durable(self) -> int | None:
@@ -137,7 +137,7 @@ class History:
             return
         with self._call() as engine:
             try:
-                engine.flush()
+                calls.flush(engine)
             except BaseException:
                 if self._team.size > 1:
                     self._finalizer.detach()
@@ -206,7 +206,7 @@ def _let_go(pid: int, engine: Engine, team: Team) -> None:
         threading.Thread(target=_let_go, args=(pid, engine, team)).start()
         return
     try:
-        engine.flush(FLUSH_WAIT_S)
+        calls.flush(engine, FLUSH_WAIT_S)
     except MoorageError as error:
         say(f"{error}; the history is durable up to snapshot {engine.ledger.last_durable}")
     finally:

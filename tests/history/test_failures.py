@@ -138,7 +138,7 @@ def test_a_drop_is_not_durable_before_the_put_that_came_before_it(folder, tmp_pa
             history.put(index, smooth(index))
             history.drop(index - 1)
         ledger = history._engine.ledger
-        wait_for(lambda: not history._engine._filling.drafts, "the frames to be sealed")
+        wait_for(lambda: not history._engine.filling.drafts, "the frames to be sealed")
         own_flusher(history)
         with history._engine.store.lock:
             history._engine.outflow.send_notes()
@@ -160,7 +160,7 @@ def test_a_put_or_a_drop_can_be_interrupted_at_any_line(folder, size_bytes):
             is_exit = "with " in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
             if event == "line" and not is_exit and (lines := lines - 1) == 0:
                 raise KeyboardInterrupt
-            return trace if frame.f_code.co_filename.endswith(("filling.py", "engine.py")) else None
+            return trace if frame.f_code.co_filename.endswith(("filling.py", "calls.py")) else None
 
         sys.settrace(trace)
         try:
