@@ -2,12 +2,14 @@
 
 import contextlib
 import threading
+from functools import partial
 
 import numpy as np
 import psutil
 
 import moorage
 from moorage.history.engine import Methods
+from moorage.history.link import Link
 from moorage.history.sources import Sources
 from tests.checkpoint.jobs import flushers_of
 from tests.support import wait_for
@@ -66,6 +68,19 @@ def stalled(history):
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
             flusher.resume()
+
+
+@contextlib.contextmanager
+def unflushed(folder, monkeypatch):
+    """A history with no flusher, and the call that starts one. It ends without a flush."""
+    starts, start = [], Link.start
+    monkeypatch.setattr(Link, "start", lambda *given: starts.append(partial(start, *given)))
+    history = moorage.History(folder, "1M", compress=False)
+    try:
+        yield history, starts[0]
+    finally:
+        history._finalizer.detach()
+        history._engine.close(is_whole=False)
 
 
 def count_loads(monkeypatch):

@@ -1,6 +1,9 @@
 """Kills, full disks and damage: what is durable stays, and the job is told."""
 
+import errno
 import functools
+import gc
+import itertools
 import json
 import linecache
 import os
@@ -10,13 +13,17 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import moorage
+from moorage.checkpoint import providers
 from moorage.checkpoint.frames.files import line_of, text_of
-from moorage.history import codec, journal
+from moorage.history import codec, journal, splitting
+from moorage.policies.history import batching
+from moorage.protocol import history as wire
 from tests.checkpoint.jobs import flip_byte, flushers_of
 from tests.history.cases import (
     KIB,
@@ -27,6 +34,7 @@ from tests.history.cases import (
     segments,
     smooth,
     stalled,
+    unflushed,
 )
 from tests.support import require, wait_for
 
@@ -151,6 +159,26 @@ def test_a_drop_is_not_durable_before_the_put_that_came_before_it(folder, tmp_pa
             history.get(left[0])
 
 
+@pytest.mark.parametrize(
+    ("code", "dropped"), [(errno.EIO, []), (errno.ENOSPC, [0]), (errno.EDQUOT, [0])]
+)
+def test_only_on_a_full_disk_does_a_drop_pass_a_put_that_has_failed(
+    folder, monkeypatch, code, dropped
+):
+    with unflushed(folder, monkeypatch) as (history, _):
+        engine = history._engine
+        engine.outflow.hear(wire.Ready(wire.VERSION))
+        for index in range(2):
+            history.put(index, noise(index))
+        history.drop(0)
+        with engine.store.lock:
+            engine.store.advance()
+            engine.outflow.hear(wire.Failed(max(engine.outflow._sent), os.strerror(code)))
+            engine.outflow.send_notes()
+            notes = [note for note, _ in engine.ledger.unanswered.values()]
+        assert [index for note in notes for index, _ in note.dropped] == dropped
+
+
 @pytest.mark.parametrize("size_bytes", [KIB, 64 * KIB, 150 * KIB])
 def test_a_put_or_a_drop_can_be_interrupted_at_any_line(folder, size_bytes):
     def interrupted(call, lines):
@@ -182,6 +210,60 @@ def test_a_put_or_a_drop_can_be_interrupted_at_any_line(folder, size_bytes):
     with moorage.History(folder, "1M") as history:
         assert set(history) >= set(range(3, 330, 3))
         assert all(same(history.get(index), noise(index, size_bytes)) for index in history)
+
+
+def test_a_get_that_is_interrupted_at_any_call_leaves_its_frames_as_they_were(folder):
+    def interrupted(steps):
+        def profile(frame, event, argument):
+            nonlocal steps
+            # A signal handler runs as a function begins, and as a built-in one returns.
+            if event in ("call", "c_return") and (steps := steps - 1) == 0:
+                raise KeyboardInterrupt
+
+        # A finalizer would swallow the interrupt.
+        gc.disable()
+        sys.setprofile(profile)
+        try:
+            reading.read(store.entries[0], block)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+            gc.enable()
+        return False
+
+    value = noise(0, 128 * KIB)
+    with moorage.History(folder, "1M", compress=False) as history:
+        history.put(0, value)
+        history.flush()
+        store, reading = history._engine.store, history._engine.reading
+        block = providers.block_for(np.empty_like(value))
+        for steps in itertools.takewhile(interrupted, itertools.count(1)):
+            # Below 0, a frame could be evicted during a read; above, it never is.
+            assert [row.frame.pins for row in store.entries[0].rows] == [0, 0], steps
+            assert not any(row.frame.is_wanted for row in store.entries[0].rows), steps
+            assert same(history.get(0), value)
+        assert steps > 20
+
+
+def test_a_get_that_is_interrupted_as_it_splits_a_batch_costs_no_snapshot(folder, monkeypatch):
+    def first_part_only(starts, at):
+        if at:
+            raise KeyboardInterrupt
+        return 1
+
+    monkeypatch.setattr(batching, "should_grow", lambda *_: True)
+    monkeypatch.setattr(splitting, "bisect", SimpleNamespace(bisect_right=first_part_only))
+    with moorage.History(folder, "16M", compress=False) as history:
+        for index in range(3):
+            history.put(index, noise(index))
+        history.flush()
+        with pytest.raises(KeyboardInterrupt):
+            history.get(2)
+        history.drop(0)
+    monkeypatch.undo()
+    with moorage.History(folder, readonly=True) as history:
+        assert all(same(history.get(index), noise(index)) for index in (1, 2))
 
 
 def test_a_fault_in_a_background_thread_reaches_the_job(folder, monkeypatch):
