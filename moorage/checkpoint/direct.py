@@ -11,7 +11,7 @@ from moorage.checkpoint.frames.blocks import padded, set_direct
 
 # Below this the page cache is quicker, and is given back after the sync.
 _DIRECT_FROM_BYTES = 1 << 20
-_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _fallocate = ctypes.CDLL(None, use_errno=True).fallocate
 _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
@@ -21,6 +21,12 @@ def aligned_room(size_bytes: int) -> memoryview:
     return memoryview(mmap.mmap(-1, padded(size_bytes), mmap.MAP_PRIVATE))
 
 
+def allocate(fd: int, start: int, size_bytes: int) -> None:
+    """Raises only for want of room. Not posix_fallocate, which may write every block."""
+    if _fallocate(fd, 0, start, size_bytes) and (number := ctypes.get_errno()) in NO_SPACE:
+        raise OSError(number, os.strerror(number))
+
+
 class DirectFile:
     """Several threads may use it at once. `room` is aligned, and runs on to a block's end."""
 
@@ -28,12 +34,13 @@ class DirectFile:
         self._size_bytes = size_bytes
         self._fd = folder.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW)
         self._pads = size_bytes >= _DIRECT_FROM_BYTES and set_direct(self._fd, True)
-        # Writes that extend a file take turns. Not posix_fallocate, which may write every block.
-        if self._pads and _fallocate(self._fd, 0, 0, padded(size_bytes)):
-            number = ctypes.get_errno()
-            if number in _NO_SPACE:
-                self.close()
-                raise OSError(number, os.strerror(number))
+        try:
+            # Writes that extend a file take turns.
+            if self._pads:
+                allocate(self._fd, 0, padded(size_bytes))
+        except OSError:
+            self.close()
+            raise
 
     def write(self, room: memoryview, start: int, size_bytes: int) -> None:
         done, may_retry = 0, self._pads

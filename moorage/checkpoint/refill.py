@@ -10,7 +10,8 @@ from collections import deque
 from typing import Any
 
 from moorage.checkpoint import providers
-from moorage.checkpoint.providers.contract import Block, Provider
+from moorage.checkpoint.optimizers import OptimizerTemplate
+from moorage.checkpoint.providers.contract import Block, Provider, keeps_own_bytes
 from moorage.checkpoint.providers.dtypes import UnsupportedError
 from moorage.checkpoint.providers.objects import RECORDS, is_a
 from moorage.checkpoint.providers.values import COLLECTIONS, MAPPINGS, is_json
@@ -24,8 +25,6 @@ from moorage.units import format_count
 _ABSENT = object()
 # The buffers that can be told by name, in a state_dict that is seen without its module.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-# In torch's own optimizers these have their parameter's shape.
-_MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
 
 
 def _provider_for(value: object) -> Provider | None:
@@ -69,6 +68,8 @@ class Refill(Rebuilder):
         super().__init__(source, 0 if is_resized else rank)
         self._sizes = f"{format_count(source.catalog.ranks, 'rank')} saved it and {ranks} restore"
         self._targets = Targets(self, ranks)
+        # Makes a tensor on disk, for offloaded state whose optimizer does not exist yet.
+        self._make_room = getattr(state, "__moorage_room__", None)
         self._reader = Rebuilder(source, self.rank, at_once=True)
         # Holds each target too, so that no id is seen twice by chance.
         self._claims: dict[int, tuple[Any, Path, Any]] = {}
@@ -117,7 +118,7 @@ class Refill(Rebuilder):
         provider = _provider_for(target)
         if differs(node):
             if not (provider and provider.name in GENERATORS):
-                raise self._differing()
+                raise self.differing()
             self._unseeded.append(path)
             return lambda: target
         if isinstance(target, StateOf):
@@ -140,7 +141,7 @@ class Refill(Rebuilder):
             return lambda: _replace_members(target, value())
         return value
 
-    def _differing(self) -> UnsupportedError:
+    def differing(self) -> UnsupportedError:
         return UnsupportedError(
             f"it differed between ranks, and {self._sizes}; save it as a moorage.Shard, or leave "
             "it out of the state given to restore"
@@ -159,10 +160,13 @@ class Refill(Rebuilder):
 
     def _new(self, node: Any, path: Path) -> Step:
         if differs(node):
-            raise self._differing()
+            raise self.differing()
         return super()._new(node, path)
 
     def new_array(self, node: Any, path: Path) -> Step:
+        if self._make_room and "offloaded" in node:
+            room = self._make_room(self.saved_shape(node, path))
+            return self._targets.fill(room, room.__moorage_block__(), node, path)
         return self._targets.new(node, path)
 
     def new_object(self, node: Any, path: Path) -> Step:
@@ -170,7 +174,7 @@ class Refill(Rebuilder):
             raise UnsupportedError(f"it needs the provider {name!r}; call moorage.register first")
         if providers.needs_target(name):
             if holds(node, differs):
-                raise self._differing()
+                raise self.differing()
             raise UnsupportedError(
                 "an object was saved here, and the state has none to load it into"
             )
@@ -183,7 +187,7 @@ class Refill(Rebuilder):
             if lent:  # Such as a lazy module's parameter.
                 return None
             raise
-        is_bound = block.saved_region or isinstance(target, Block)
+        is_bound = block.saved_region or isinstance(target, Block) or keeps_own_bytes(target)
         if not lent or (is_bound and kind_of(node) in ARRAYS):
             return self._targets.fill(target, block, node, path)
         if not self._targets.fits(block, node):
@@ -227,16 +231,16 @@ class Refill(Rebuilder):
                 if _is_immutable(key) and not holds(state, lambda each: "state" in each):
                     return provider.put(key, self._reader.new(state, path)())
         if holds(node, differs):
-            raise self._differing()
+            raise self.differing()
         if holds(node, lambda each: "state" in each):
             self.new(node, path)  # Raises if `load` would give a bare state for it.
         return self._reader.new(node, path)()
 
-    def _members(self, node: Any, target: Any, path: Path) -> dict[Any, Any]:
+    def members(self, node: Any, target: Any, path: Path) -> dict[Any, Any]:
         return {self._key(key, target, path): item for key, item in node["items"]}
 
     def _plan_mapping(self, target: dict[Any, Any], node: Any, path: Path, lent: bool) -> Step:
-        saved = self._members(node, target, path)
+        saved = self.members(node, target, path)
         if not lent:
             self._claim(target, node, path)
             for key, value in target.items():
@@ -304,7 +308,8 @@ class Refill(Rebuilder):
         elif has_keys and is_a(target, "torch.nn", "Module"):
             state = self._plan_module(target, node, path)
         elif has_keys and is_a(target, "torch.optim", "Optimizer"):
-            state = self._plan(self._optimizer_template(target, node, path), node, path, lent=True)
+            template = OptimizerTemplate(self, target, path).for_saved(node)
+            state = self._plan(template, node, path, lent=True)
         elif provider.name in GENERATORS or _is_plain(node):
             state = self._new_value(_ABSENT, node, path)
         else:
@@ -319,13 +324,13 @@ class Refill(Rebuilder):
     ) -> Step:
         fields = provider.get(target)
         if provider.name == "dataclass" and not differs(node):
-            for name in self._members(node, (), path).keys() - fields.keys():
+            for name in self.members(node, (), path).keys() - fields.keys():
                 raise self.fault((*path, name), "it was saved, but the dataclass has no such field")
         return self._plan(fields, node, path, lent=lent)
 
     def _plan_module(self, module: Any, node: Any, path: Path) -> Step:
         """load_state_dict would cast dtypes silently, and stop half-way at a wrong shape."""
-        saved, current = self._members(node, (), path), module.state_dict()
+        saved, current = self.members(node, (), path), module.state_dict()
         for key, item in saved.items():
             if key not in current and not is_of_some_ranks(item):
                 raise self.fault((*path, key), "it was saved, but the module has no such key")
@@ -347,69 +352,15 @@ class Refill(Rebuilder):
             # A buffer of another shape is left to the module, since some resize theirs on loading.
             is_filled = block and (
                 identity in parameters
-                or (identity in buffers and self._saved_shape(item, place) == tuple(value.shape))
+                or (identity in buffers and self.saved_shape(item, place) == tuple(value.shape))
             )
             steps[key] = self._plan(value, item, place, lent=not is_filled)
         return self._new_mapping(node, steps, path)
 
-    def _saved_shape(self, node: Any, path: Path) -> tuple[int, ...] | None:
+    def saved_shape(self, node: Any, path: Path) -> tuple[int, ...] | None:
         if kind_of(node) not in ARRAYS:
             return None
         return tuple(self.guarded(path, self.source.array, node, self.rank).whole.shape)
-
-    def _check_kind(self, optimizer: Any, groups: list[Any], path: Path) -> None:
-        """Flags come and go with torch's releases, but an optimizer's numbers stay."""
-        numbers = {k for k, v in optimizer.defaults.items() if type(v) in (int, float, tuple)}
-        for group, live in zip(groups, optimizer.param_groups, strict=True):
-            if missing := (numbers & live.keys()) - self._members(group, (), path).keys():
-                raise UnsupportedError(
-                    f"it is a {type(optimizer).__name__}, but what was saved has no "
-                    f"{min(missing)!r}, so it was another kind of optimizer"
-                )
-
-    def _check_moments(self, parameter: Any, members: dict[Any, Any], path: Path) -> None:
-        for name in members.keys() & _MOMENTS:
-            if (shape := self._saved_shape(members[name], path)) not in (None, parameter.shape):
-                raise self.fault(
-                    (*path, name),
-                    f"its parameter has the shape {tuple(parameter.shape)}, but {shape} was saved; "
-                    "give the optimizer its parameters in the same order",
-                )
-
-    def _optimizer_template(self, optimizer: Any, node: Any, path: Path) -> Any:
-        """Its state as it is, and a stand-in for each tensor that it has not made yet."""
-        saved, template = self._members(node, (), path), optimizer.state_dict()
-        if "param_groups" not in saved or differs(saved["param_groups"]):
-            return template
-        groups = [self._members(group, (), path)["params"] for group in saved["param_groups"]]
-        if holds(groups, differs):
-            raise self._differing()
-        counts = [len(group) for group in groups]
-        current = [len(group["params"]) for group in optimizer.param_groups]
-        if counts != current:
-            raise UnsupportedError(f"its groups have {current} parameters, but {counts} were saved")
-        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
-        if is_torchs:
-            self._check_kind(optimizer, saved["param_groups"], path)
-        if kind_of(saved.get("state")) not in MAPPINGS:
-            return template
-        parameters = {
-            index: parameter
-            for indices, group in zip(groups, optimizer.param_groups, strict=True)
-            for index, parameter in zip(indices, group["params"], strict=True)
-        }
-        states = dict(template.get("state", {}))
-        for index, item in self._members(saved["state"], (), path).items():
-            if index in parameters and kind_of(item) in MAPPINGS:
-                if is_torchs:
-                    members = self._members(item, (), path)
-                    self._check_moments(parameters[index], members, (*path, "state", index))
-                states[index] = {
-                    name: StateOf(parameters[index])
-                    for name, member in self._members(item, (), path).items()
-                    if kind_of(member) == "tensor" and name != "step"
-                } | {k: v for k, v in states.get(index, {}).items() if v is not None}
-        return {**template, "state": states}
 
 
 def _put(provider: Provider, target: Any, state: Any) -> Any:

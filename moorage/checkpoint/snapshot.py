@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from moorage.checkpoint import providers
-from moorage.checkpoint.providers.contract import Block, Provider
+from moorage.checkpoint.providers.contract import Block, Provider, keeps_own_bytes
 from moorage.checkpoint.providers.dtypes import UnsupportedError
 from moorage.checkpoint.providers.ndarrays import NdarrayBlock
 from moorage.checkpoint.providers.values import COLLECTIONS, MAPPINGS, VALUE_PROVIDERS, is_json
@@ -65,7 +65,7 @@ class Snapshot:
             node = {"provider": block.saved_kind, "array": self._add(block, name)}
             if (region := block.saved_region) and region.placements:
                 return node | {"placements": region.placements}
-            return node
+            return node | {"offloaded": True} if keeps_own_bytes(value) else node
         return self._other(value, name, depth + 1)
 
     def _other(self, value: Any, name: str, depth: int) -> Any:

@@ -37,7 +37,9 @@ class Settings:
 class _State:
     """Has the framework dump its state only when a save needs it."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self.waiting_room: Any = None
         self.dump: Callable[[], Checkpoint] = dict
         self.loaded: Checkpoint | None = None
         self.dumps = 0
@@ -49,6 +51,12 @@ class _State:
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         self.loaded = checkpoint
 
+    def __moorage_room__(self, shape: tuple[int, ...]) -> Any:
+        from moorage.offload.waiting import WaitingRoom
+
+        self.waiting_room = self.waiting_room or WaitingRoom(self._folder)
+        return self.waiting_room.tensor(shape)
+
 
 class Training:
     """All ranks make the same calls. `save_signals` ask for a save, as SIGTERM always does."""
@@ -58,8 +66,8 @@ class Training:
     ) -> None:
         self._folder, self._framework = settings.folder, framework
         self._rank, self._ranks = rank, ranks
-        self._state = _State()
-        self._has_ticked = False
+        self._state = _State(self._folder)
+        self._has_ticked = self._had_offloaded = False
         self._ckpt = Checkpointer(settings.directory, **settings.options)
         self._signals = Signals([signal.SIGTERM, *save_signals])
 
@@ -67,6 +75,7 @@ class Training:
         """The newest whole checkpoint. `dump` makes those to come, with a dict under "moorage"."""
         step = self._ckpt.restore(self._state)
         checkpoint, self._state.loaded = self._state.loaded, None
+        self._had_offloaded, self._state.waiting_room = bool(self._state.waiting_room), None
         self._state.dump = lambda: self._labelled(dump())
         if checkpoint is None:
             return None
@@ -78,6 +87,14 @@ class Training:
             + ("; training had ended there" if checkpoint["moorage"]["ended"] else "")
         )
         return checkpoint
+
+    def settle(self, optimizers: list[Any]) -> None:
+        """Once they have loaded what `resume` gave."""
+        if self._had_offloaded:
+            from moorage.offload.waiting import bring_into_memory
+
+            for optimizer in optimizers:
+                bring_into_memory(optimizer)
 
     def tick(self, step: int) -> set[int]:
         """Between two steps. Returns the signals that came, once this step is durable."""

@@ -68,13 +68,13 @@ def check_pinning_is_put_off(folder, device, monkeypatch):
         go_on.wait()
         real(toucher)
 
-    def pin(slots, slot, device, real=cuda._pin):
-        real(slots, slot, device)
-        pinned.append(slot)
+    def pin(address, *rest, real=cuda.pin):
+        pinned.append(address)
+        return real(address, *rest)
 
     monkeypatch.setattr(Toucher, "_work", work)
     monkeypatch.setattr(Toucher, "slots_to_skip", lambda _, wanted, touched: wanted - touched)
-    monkeypatch.setattr(cuda, "_pin", pin)
+    monkeypatch.setattr(cuda, "pin", pin)
     state = {"x": torch.rand(3 << 20, device=device)}
     with moorage.Checkpointer(folder, pool="24M") as ckpt:
         try:

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -63,7 +63,9 @@ class CudaCopies:
         with _on_copy_stream(block):
             # Pinning and touching would hold each other up, and the first save with them.
             if slot not in slots.pinned and slots.are_all_touched:
-                _pin(slots, slot, block.tensor.device)
+                slots.pinned[slot] = pin(
+                    slots.address + slot, slots.chunk_bytes, block.tensor.device
+                )
             room = torch.frombuffer(slots.memory[at : at + size_bytes], dtype=torch.uint8)
             room.copy_(block.bytes_at(start, size_bytes), non_blocking=True)
 
@@ -85,21 +87,20 @@ def _on_copy_stream(block: TensorBlock) -> Iterator[None]:
         yield
 
 
-def _pin(slots: Slots, slot: int, device: torch.device) -> None:
-    """Where pinning is refused the copy still works, through the driver's own buffer."""
-    runtime, address = torch.cuda.cudart(), slots.address + slot  # type: ignore[no-untyped-call]
+def pin(address: int, size_bytes: int, device: torch.device) -> Callable[[], None]:
+    """Returns what unpins. If it is refused, copies still work, through the driver's buffer."""
+    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
 
     def unpin() -> None:
         with contextlib.suppress(RuntimeError), torch.cuda.device(device):
             runtime.cudaHostUnregister(address)
 
-    if int(runtime.cudaHostRegister(address, slots.chunk_bytes, _PINNED_FOR_ALL_DEVICES)) == 0:
-        slots.pinned[slot] = unpin
-        return
-    slots.pinned[slot] = lambda: None
+    if int(runtime.cudaHostRegister(address, size_bytes, _PINNED_FOR_ALL_DEVICES)) == 0:
+        return unpin
     # The runtime keeps the error for this thread's next launch to trip over: let this be it.
     with contextlib.suppress(RuntimeError):
         torch.ones(1, device=device)
+    return lambda: None
 
 
 def digest_in_place(block: TensorBlock) -> bytes:

@@ -1,6 +1,7 @@
 """The kinds of state that can be saved. A checkpoint names the provider of each part of it."""
 
 import copy
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from moorage.checkpoint.providers import dtypes, ndarrays
-from moorage.checkpoint.providers.contract import Block, Bytes, Provider, Shard
+from moorage.checkpoint.providers.contract import Block, Bytes, Provider, Shard, keeps_own_bytes
 from moorage.checkpoint.providers.dtypes import UnsupportedError
 from moorage.checkpoint.providers.objects import IN_PLACE_PROVIDERS, REBUILDING_PROVIDERS
 from moorage.checkpoint.providers.values import COLLECTIONS, MAPPINGS, VALUE_PROVIDERS
@@ -89,6 +90,8 @@ def _block_maker(value: object) -> Callable[[Any], Block] | None:
         return _shard_block
     if isinstance(value, np.ndarray):
         return ndarrays.NdarrayBlock
+    if keeps_own_bytes(value):
+        return operator.methodcaller("__moorage_block__")
     # A program that has a tensor has imported torch.
     if isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
         from moorage.checkpoint.providers.dtensors import dtensor_block

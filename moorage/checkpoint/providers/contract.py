@@ -84,6 +84,11 @@ class Block:
         return False
 
 
+def keeps_own_bytes(value: object) -> bool:
+    """Whether it is a tensor without memory, as offloaded state is, which makes its own Block."""
+    return hasattr(type(value), "__moorage_block__")
+
+
 class Shard:
     """This rank's piece of a larger array: `array` begins at `offsets` in `global_shape`."""
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from moorage.checkpoint.providers.contract import Block, Region
+from moorage.checkpoint.providers.contract import Block, Region, keeps_own_bytes
 from moorage.checkpoint.providers.dtypes import UnsupportedError
 from moorage.checkpoint.providers.tensors import TensorBlock
 
@@ -15,7 +15,8 @@ from moorage.checkpoint.providers.tensors import TensorBlock
 def dtensor_block(tensor: DTensor) -> Block:
     local: Any = tensor._local_tensor
     # The result of a collective that may still be under way.
-    block = TensorBlock(local.wait() if hasattr(local, "wait") else local)
+    local = local.wait() if hasattr(local, "wait") else local
+    block: Block = local.__moorage_block__() if keeps_own_bytes(local) else TensorBlock(local)
     shape, block.saved_region = locate(
         tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements)
     )

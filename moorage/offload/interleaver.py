@@ -1,0 +1,183 @@
+"""Update parameters that are on a device: some subgroups there, the others on the CPU."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+
+from moorage.checkpoint.log import say
+from moorage.offload.calibration import Speeds, calibrate
+from moorage.offload.device import Device
+from moorage.offload.host import Host
+from moorage.offload.layout import MASTER, Kind
+from moorage.offload.remote import Workspace
+from moorage.offload.staging import Staging
+from moorage.offload.threads import Lanes
+from moorage.offload.work import Pair, Part, Planes, Task, Update
+from moorage.policies.offload import split
+
+# Beyond one for each of the CPU's lanes: one coming down, one waiting, one going up.
+_SPARE_STAGINGS = 3
+_STAGES = "gradients", "weights", "state-up", "device", "state-down"
+
+T = TypeVar("T")
+
+
+class Interleaver:
+    """`begin` is called in the job's thread, and the rest by the conductor."""
+
+    def __init__(self, device: Device, host: Host, capacity: int, share: float | None) -> None:
+        self._device, self._host, self._capacity = device, host, capacity
+        # None: what the model finds best.
+        self.share = share
+        self._lanes = {stage: Lanes(stage) for stage in _STAGES}
+        self._all_stagings = [Staging(capacity) for _ in range(host.lanes.count + _SPARE_STAGINGS)]
+        self._speeds: Speeds | None = None
+        self._workspace: Workspace | None = None
+        # Of the last step.
+        self.on_device = self.subgroups = 0
+
+    def begin(self, updates: list[Update]) -> None:
+        """Whatever can fail for want of memory fails here, before anything has changed."""
+        self._kind = kind = _commonest_kind(updates)
+        for staging in self._all_stagings:
+            self._device.pin(staging.memory)
+        self._device.follow_job()
+        for update, found in self._fingerprints(updates):
+            update.may_have_changed = found != update.home.fingerprint
+        if self.share != 0:
+            planes = max(len(update.home.kind.names) for update in updates)
+            self._workspace = Workspace.borrow(self._device, kind.device, self._capacity, planes)
+        if self._workspace and not self._speeds:
+            self._calibrate(self._workspace)
+        self._stagings = _queue_of(self._all_stagings)
+        self._buffers = _queue_of(self._workspace.buffers if self._workspace else [])
+        self._host_times: list[float] = []
+        self._device_times: list[float] = []
+
+    def assign(self, tasks: list[Task]) -> list[bool]:
+        """For each, in the order in which they will come, whether the device updates it."""
+        self.subgroups, buffers, speeds = len(tasks), self._buffers.qsize(), self._speeds
+        if not (speeds and buffers):
+            self.on_device = 0
+        elif self.share is not None:
+            self.on_device = round(self.share * len(tasks))
+        elif speeds.are_bits_equal:
+            self.on_device = split.best_count(self.costs(speeds), len(tasks), buffers)
+        return split.interleave(len(tasks), self.on_device)
+
+    def costs(self, speeds: Speeds) -> split.Costs:
+        names = self._kind.names
+        # FP32 weights are their own masters, and come down with their gradients.
+        weights_s = speeds.page_s * (0.5 if MASTER in names else 2)
+        return split.Costs(speeds.host_s, speeds.device_s, speeds.page_s * len(names), weights_s)
+
+    async def update_on_host(self, parts: list[Part], planes: Planes) -> None:
+        staging = await self._stagings.get()
+        down, staged, up = staging.stage(parts)
+        await self._lanes["gradients"].run(self._device.download, down)
+        took_s = await self._host.lanes.run(self._host.update, staged, planes)
+        self._note(self._host_times, took_s / self._host.lanes.count, parts)
+        await self._lanes["weights"].run(self._device.upload, up)
+        self._stagings.put_nowait(staging)
+
+    async def update_on_device(self, parts: list[Part], planes: Planes) -> None:
+        buffer = await self._buffers.get()
+        there = dict(zip(planes, buffer, strict=False))
+        pairs = [(there[name], planes[name]) for name in planes]
+        await self._lanes["state-up"].run(self._send_up, pairs)
+        took_s = await self._lanes["device"].run(self._compute, parts, there)
+        self._note(self._device_times, took_s, parts)
+        await self._lanes["state-down"].run(self._bring_down, pairs)
+        self._buffers.put_nowait(buffer)
+
+    async def finish(self, updates: list[Update]) -> None:
+        for update, found in await self._lanes["device"].run(self._fingerprints, updates):
+            update.home.fingerprint = found
+        # A real step shows the speeds under the others' traffic, which a calibration cannot.
+        if speeds := self._speeds:
+            self._speeds = speeds._replace(
+                host_s=statistics.fmean(self._host_times or [speeds.host_s]),
+                device_s=statistics.fmean(self._device_times or [speeds.device_s]),
+            )
+
+    async def end(self) -> None:
+        """After a failure too. The device's memory goes back for the next forward pass."""
+        for lanes in self._lanes.values():
+            await lanes.drain()
+        self._workspace, self._buffers = None, _queue_of([])
+
+    def close(self) -> None:
+        for lanes in self._lanes.values():
+            lanes.close()
+        self._device.close()
+
+    def _calibrate(self, workspace: Workspace) -> None:
+        try:
+            speeds = calibrate(self._kind, self._host, self._device, workspace, self._all_stagings)
+        except torch.cuda.OutOfMemoryError:
+            return
+        self._speeds = speeds
+        if not speeds.are_bits_equal:
+            then = (
+                "the CPU updates all" if self.share is None else "the weights depend on the split"
+            )
+            say(f"{self._kind.device} rounds AdamW's update otherwise than the CPU, so {then}")
+
+    def _send_up(self, pairs: list[Pair]) -> None:
+        # A page at a time, so that the CPU's small transfers need not wait for all.
+        for pair in pairs:
+            self._device.pin(pair[1])
+            self._device.upload([pair])
+
+    def _bring_down(self, pairs: list[Pair]) -> None:
+        for there, here in pairs:
+            self._device.download([(here, there)])
+
+    def _compute(self, parts: list[Part], planes: Planes) -> float:
+        assert self._workspace
+        began = time.perf_counter()
+        self._workspace.update(parts, planes)
+        return time.perf_counter() - began
+
+    def _note(self, times: list[float], took_s: float, parts: list[Part]) -> None:
+        if (size := sum(part.size for part in parts)) > self._capacity // 2:
+            times.append(took_s * self._capacity / size)
+
+    def _fingerprints(self, updates: list[Update]) -> list[tuple[Update, object]]:
+        """Spares the link the weights. A write through `.data` changes only the sum."""
+        narrow = [update for update in updates if MASTER in update.home.kind.names]
+        if not narrow:
+            return []
+        with self._device.computing(0):
+            sums = torch.stack([_sum_of_bits(update.weights) for update in narrow]).tolist()
+        return [(u, (u.weights._version, total)) for u, total in zip(narrow, sums, strict=True)]
+
+
+def _sum_of_bits(weights: torch.Tensor) -> torch.Tensor:
+    bits = weights.view(torch.int16)
+    if (
+        bits.is_contiguous()
+        and bits.numel()
+        and not (bits.numel() | int(bits.storage_offset())) % 4
+    ):
+        bits = bits.view(-1).view(torch.int64)
+    # In their own dtype, or torch would make a wider copy first.
+    return bits.sum(dtype=bits.dtype).long()
+
+
+def _commonest_kind(updates: list[Update]) -> Kind:
+    sizes: dict[Kind, int] = {}
+    for update in updates:
+        sizes[update.home.kind] = sizes.get(update.home.kind, 0) + update.weights.numel()
+    return max(sizes, key=sizes.__getitem__)
+
+
+def _queue_of(items: Iterable[T]) -> asyncio.Queue[T]:
+    queue: asyncio.Queue[T] = asyncio.Queue()
+    for item in items:
+        queue.put_nowait(item)
+    return queue
