@@ -64,6 +64,8 @@ NodeAction = Literal[
     "end-tenant",
     "revoke-lease",
     "take-turns",
+    "share-path",
+    "revoke-turn",
 ]
 Action = PlannerAction | NodeAction
 # observed: what `enforce` would have done. refused: against the site's rules or bounds.

@@ -82,6 +82,7 @@ class Site:
             tiers=replace(config.tiers, mode="off"),
             gpus=replace(config.gpus, mode="off"),
             pairing=replace(config.pairing, mode="off"),
+            offload=replace(config.offload, mode="off"),
         )
 
 

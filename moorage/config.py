@@ -330,6 +330,22 @@ class Pairing(_Section, frozen=True):
             raise ValueError("turn must be from 1s to 5m")
 
 
+class Offload(_Section, frozen=True):
+    mode: Mode = "enforce"
+    paths: Names = ()
+
+    def __post_init__(self) -> None:
+        # They go to a job in one packet.
+        if len(self.paths) > 16 or any(len(path.encode()) > 255 for path in self.paths):
+            raise ValueError("paths must be at most 16, of at most 255 bytes each")
+        for path in self.paths:
+            if not (path.isprintable() and re.fullmatch(r"/([^%]|%[un])*", path)):
+                raise ValueError(
+                    f'paths has "{printable(path)}"; write an absolute path, '
+                    "in which %u is the user and %n the node"
+                )
+
+
 class Config(_Section, frozen=True):
     cluster: Cluster = Cluster()
     planner: Planner = Planner()
@@ -347,6 +363,7 @@ class Config(_Section, frozen=True):
     gpus: Gpus = Gpus()
     gpu_model: tuple[GpuModel, ...] = ()
     pairing: Pairing = Pairing()
+    offload: Offload = Offload()
 
     def __post_init__(self) -> None:
         if bool(self.gpu_model) != bool(self.gpus.partitions):

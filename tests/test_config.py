@@ -69,6 +69,8 @@ FAULTS = {
     '[planner]\nhost = "ctl:6830"': "planner.host: must be one name or address",
     "[saves]\nmargin = nan": "saves.margin: must be a number from 1 to 100",
     '[node]\nrun_dir = "/run/my dir"': "node.run_dir: must be an absolute path without spaces",
+    '[offload]\npaths = ["scratch"]': '2: offload.paths: has "scratch"; write an absolute path',
+    '[offload]\npaths = ["/local/%j"]': "in which %u is the user and %n the node",
     '[node]\npool = "lots"': "node.pool: lots: not a size",
     '[flush_behind]\nrate = "0"': "flush_behind.rate: must be above zero",
     '[flush_behind]\nmode = "enforce"\nmemory = "1G"': "3: flush_behind.memory: must hold",

@@ -13,12 +13,14 @@ from moorage.daemons.node.gpus.service import Service as Gpus
 from moorage.daemons.node.images.server import serve_images
 from moorage.daemons.node.images.stager import Stager
 from moorage.daemons.node.jobs import Jobs
+from moorage.daemons.node.offload import Server as OffloadServer
 from moorage.daemons.node.server import Server
 from moorage.daemons.node.tiers.server import serve_tiers
 from moorage.daemons.node.tiers.service import Service
 from moorage.daemons.node.uplink import Uplink
 from moorage.daemons.service import Hangups, announce_start, start_service
 from moorage.daemons.site import NODE_RESTART_KEYS, Site
+from moorage.protocol.offload import SOCKET_NAME as OFFLOAD_SOCKET
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ async def _serve(site: Site, hangups: Hangups, node: str, run_dir: Path) -> None
     tiers = Service(site, node, run_dir)
     gpus = Gpus(site, node, run_dir, jobs)
     uplink = Uplink(site, node, jobs, flushers, stager, tiers, gpus, run_dir / "off")
+    offload = OffloadServer(site, node)
     gpus.changed = uplink.changed
     jobs.refresh()
     tiers.tend()
@@ -58,6 +61,7 @@ async def _serve(site: Site, hangups: Hangups, node: str, run_dir: Path) -> None
     def reload() -> None:
         if hangups.take():
             site.reload()
+            offload.follow_mode()
             uplink.changed()
 
     async def tend_tiers() -> None:
@@ -71,6 +75,7 @@ async def _serve(site: Site, hangups: Hangups, node: str, run_dir: Path) -> None
         tasks.create_task(serve_images(run_dir / "images.sock", stager, tiers.hold_image))
         tasks.create_task(serve_tiers(run_dir / "tiers.sock", tiers))
         tasks.create_task(GpuServer(gpus).serve(run_dir / "gpus.sock"))
+        tasks.create_task(offload.serve(run_dir / OFFLOAD_SOCKET))
         tasks.create_task(gpus.run())
         tasks.create_task(tiers.placer.run())
         tasks.create_task(tend_tiers())
@@ -85,5 +90,6 @@ async def _serve(site: Site, hangups: Hangups, node: str, run_dir: Path) -> None
             await uplink.next_orders(_MARKED_POLL_S if jobs.marked else calm_s)
             jobs.refresh()
             flushers.tend(jobs.running, jobs.held)
+            offload.follow_mode()
             audit.trail.tend()
             uplink.changed()

@@ -13,7 +13,7 @@ import msgspec
 
 from moorage.daemons.refusals import RefusalLog
 from moorage.errors import MoorageError
-from moorage.protocol import gpu, job, packets
+from moorage.protocol import gpu, job, offload, packets
 from moorage.protocol.packets import Message, Peer, ProtocolError
 
 # Two for each hardware thread of a large node.
@@ -23,7 +23,7 @@ _SO_PEERGROUPS = 59
 _GROUPS_BYTES = 1024
 _HELLO_S = 5
 
-Hello = TypeVar("Hello", job.Hello, gpu.Hello)
+Hello = TypeVar("Hello", job.Hello, gpu.Hello, offload.Hello)
 
 
 class Listener:

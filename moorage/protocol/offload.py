@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from moorage.policies.path_turns import QUANTUM_S, Said, Told
+from moorage.policies.offload.turns import QUANTUM_S, Said, Told
 from moorage.protocol.job import Refused, Seconds
 
 VERSION = 1
@@ -23,7 +23,7 @@ class Hello(msgspec.Struct, tag="hello", frozen=True):
 
     version: int
     # The st_dev of a file on the path. It is only a name: nobody looks it up.
-    device: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    device: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)] | None = None
 
 
 class Welcome(msgspec.Struct, tag="welcome", frozen=True):

@@ -100,7 +100,7 @@ static void add_binds(void)
 	show(getenv("TMPDIR"));
 	show(made(getenv("MOORAGE_CKPT_DIR")));
 	/* The whole folder, since a node daemon that restarts makes a new socket. */
-	show(getenv("MOORAGE_SOCKET") || getenv("MOORAGE_GPU_SOCKET") ? order.run_dir : NULL);
+	show(order.run_dir);
 	show(getenv("CUDA_MPS_PIPE_DIRECTORY"));
 	show(getenv("PMIX_SERVER_TMPDIR"));
 	show(order.script);

@@ -126,7 +126,10 @@ void launch_in_image(spank_t spank, const char *run_dir, const char *runtime, co
 	order(spank, ORDER_SCRIPT, step == SLURM_BATCH_SCRIPT ? program : NULL);
 	order(spank, ORDER_RUNTIME, runtime);
 	order(spank, ORDER_SETUID, setuid);
-	order(spank, ORDER_RUN_DIR, locate_run_dir(run_dir, base) ? base : NULL);
+	run_dir = locate_run_dir(run_dir, base) ? base : NULL;
+	order(spank, ORDER_RUN_DIR, run_dir);
+	/* For the library: an image has no moorage.toml in which to find the node daemon. */
+	order(spank, "MOORAGE_RUN_DIR", run_dir);
 	order(spank, ORDER_STEPD, stepd);
 	command[0] = launcher;
 }

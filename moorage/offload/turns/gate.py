@@ -3,7 +3,7 @@
 import threading
 import time
 
-from moorage.policies.path_turns import LEASE_S
+from moorage.policies.offload.turns import LEASE_S
 
 # Bridges the moment between a thread's transfers. The path is idle meanwhile.
 _LINGER_S = 0.002

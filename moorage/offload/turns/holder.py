@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from moorage.offload.turns.gate import Gate
 from moorage.offload.turns.lines import LINE_ERRORS, Line, Lines
-from moorage.policies.path_turns import PULSE_S
+from moorage.policies.offload.turns import PULSE_S
 
 # How soon the thread notices that it is no longer used.
 _LOOK_S = 0.1

@@ -8,7 +8,7 @@ import threading
 import time
 
 from moorage.checkpoint.forks import keep_from_children
-from moorage.policies.path_turns import Member, Queue
+from moorage.policies.offload.turns import Member, Queue
 from moorage.protocol import offload as wire
 from moorage.protocol import packets
 from moorage.protocol.packets import ProtocolError

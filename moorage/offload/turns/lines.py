@@ -12,7 +12,7 @@ import time
 from moorage.checkpoint.forks import keep_from_children
 from moorage.offload import site
 from moorage.offload.turns.host import Host
-from moorage.policies.path_turns import Said, Told
+from moorage.policies.offload.turns import Said, Told
 from moorage.protocol import offload as wire
 from moorage.protocol import packets
 from moorage.protocol.packets import ProtocolError
