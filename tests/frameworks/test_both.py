@@ -34,6 +34,18 @@ def test_sigkill_of_two_ddp_ranks_changes_no_bit(run):
     assert_survives_kills(run, 2, ranks=2)
 
 
+def test_an_offloaded_optimizer_resumes_bit_equal(run):
+    assert assert_survives_kills(run, 4, offload=True).told("kinds") == ["StateView Tensor"]
+
+
+def test_a_job_may_go_back_to_an_optimizer_in_memory(run):
+    run(kill_after=4, offload=True).finish(-signal.SIGKILL)
+    again = run(offload=False).finish()
+
+    assert "moorage: resuming at step 4" in again.log
+    assert again.told("kinds") == ["Tensor"]
+
+
 def test_periodic_saves_need_no_daemon(run, home):
     job = run(every=0, pause_at=5).wait_until_told("paused")
     wait_for(lambda: checkpoints(home / "ckpt"), "a periodic save")

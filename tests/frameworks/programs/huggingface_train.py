@@ -5,7 +5,17 @@ import transformers
 from torch.utils.data import IterableDataset
 
 from moorage.huggingface import MoorageCallback
-from tests.frameworks.programs.script import at_batch, callbacks, digest, noise, options, rank, tell
+from tests.frameworks.programs.script import (
+    adamw,
+    at_batch,
+    callbacks,
+    digest,
+    noise,
+    options,
+    rank,
+    tell,
+    tell_kinds,
+)
 
 RANKS = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
 
@@ -67,6 +77,8 @@ def train():
         texts(8),
         callbacks=[stopping],
     )
+    if "offload" in options:
+        trainer.optimizer = adamw(trainer.model.parameters(), lr=0.01)
     if options.get("scaler"):
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=2)
     # FSDP itself needs a GPU.
@@ -79,6 +91,8 @@ def train():
     logged = [(e["step"], e.get("loss"), e.get("eval_loss")) for e in state.log_history]
     rest = stopping.state(), state.best_metric, state.total_flos, noise()
     tell("result", rank, state.global_step, state.epoch, digest(states, rest), digest(logged))
+    if "offload" in options:
+        tell_kinds(trainer.optimizer)
 
 
 for _ in range(options.get("times", 1)):

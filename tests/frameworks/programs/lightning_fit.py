@@ -6,7 +6,17 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from moorage.lightning import MoorageCallback
-from tests.frameworks.programs.script import at_batch, callbacks, digest, noise, options, rank, tell
+from tests.frameworks.programs.script import (
+    adamw,
+    at_batch,
+    callbacks,
+    digest,
+    noise,
+    options,
+    rank,
+    tell,
+    tell_kinds,
+)
 
 L = importlib.import_module(options.get("package", "lightning.pytorch"))
 RANKS = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
@@ -103,7 +113,7 @@ class Net(L.LightningModule):
         tell("step", "epoch", self.current_epoch, rank, digest(self.trainer.callback_metrics))
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), lr=0.05)
+        optimizer = adamw(self.parameters(), lr=0.05)
         if options.get("zero"):
             from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -179,6 +189,8 @@ def fit():
     trainer.fit(model, *loaders(), ckpt_path=options.get("start_from"))
     states = [each.state_dict() for each in [model, *trainer.optimizers, stopping]]
     tell("result", rank, trainer.global_step, trainer.current_epoch, digest(states, noise()))
+    if "offload" in options:
+        tell_kinds(trainer.optimizers[0])
     if options.get("export"):
         trainer.save_checkpoint(options["export"])
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import moorage
+from moorage.offload import OffloadedAdamW
 
 options = json.loads(sys.argv[1])
 rank = int(os.environ.get("RANK", "0"))
@@ -44,6 +45,17 @@ def digest(*values):
 def noise():
     """From all three global generators."""
     return random.random() + np.random.rand() + torch.rand(()).item()
+
+
+def adamw(parameters, **terms):
+    if options.get("offload"):
+        return OffloadedAdamW(parameters, paths=["offloaded"], host_cache="16K", **terms)
+    return torch.optim.AdamW(parameters, **terms)
+
+
+def tell_kinds(optimizer):
+    kinds = {type(each).__name__ for state in optimizer.state.values() for each in state.values()}
+    tell("kinds", *sorted(kinds))
 
 
 def callbacks(kind):
