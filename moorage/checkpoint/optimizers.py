@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
 
 
-def offloaded_within(optimizer: Any) -> Any:
+def _offloaded_within(optimizer: Any) -> Any:
     """The optimizer if it is offloaded, or the one that a framework has wrapped in it, or None."""
     while optimizer is not None and not hasattr(type(optimizer), "__moorage_rooms__"):
         optimizer = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
@@ -26,7 +26,7 @@ def offloaded_within(optimizer: Any) -> Any:
 class OptimizerTemplate:
     def __init__(self, refill: "Refill", optimizer: Any, path: Path) -> None:
         self._refill, self._optimizer, self._path = refill, optimizer, path
-        self._offloaded = offloaded_within(optimizer)
+        self._offloaded = _offloaded_within(optimizer)
         self._is_known = self._offloaded or type(optimizer).__module__.startswith("torch.optim.")
 
     def for_saved(self, node: Any) -> Any:

@@ -67,7 +67,7 @@ class Training:
         self._folder, self._framework = settings.folder, framework
         self._rank, self._ranks = rank, ranks
         self._state = _State(self._folder)
-        self._has_ticked = self._had_offloaded = False
+        self._has_ticked = False
         self._ckpt = Checkpointer(settings.directory, **settings.options)
         self._signals = Signals([signal.SIGTERM, *save_signals])
 
@@ -75,7 +75,7 @@ class Training:
         """The newest whole checkpoint. `dump` makes those to come, with a dict under "moorage"."""
         step = self._ckpt.restore(self._state)
         checkpoint, self._state.loaded = self._state.loaded, None
-        self._had_offloaded, self._state.waiting_room = bool(self._state.waiting_room), None
+        self._state.waiting_room = None
         self._state.dump = lambda: self._labelled(dump())
         if checkpoint is None:
             return None
@@ -87,14 +87,6 @@ class Training:
             + ("; training had ended there" if checkpoint["moorage"]["ended"] else "")
         )
         return checkpoint
-
-    def settle(self, optimizers: list[Any]) -> None:
-        """Once they have loaded what `resume` gave."""
-        if self._had_offloaded:
-            from moorage.offload.waiting import bring_into_memory
-
-            for optimizer in optimizers:
-                bring_into_memory(optimizer)
 
     def tick(self, step: int) -> set[int]:
         """Between two steps. Returns the signals that came, once this step is durable."""

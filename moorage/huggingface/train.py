@@ -112,7 +112,6 @@ class Train:
         for name, part in self._parts().items():
             if name in self._resumed:
                 part.load_state_dict(self._resumed.pop(name))
-        self._training.settle([self._trainer.optimizer])
         return prepared
 
     def _load_logging(self) -> None:

@@ -88,7 +88,6 @@ class Fit:
                     f"MoorageCallback does not support the sharded {type(optimizer).__name__}"
                 )
         if resumed := self._resumed:
-            self._training.settle(trainer.optimizers)
             self._forget_restart()
             trainer.should_stop = resumed["should_stop"]
             self._metrics.load(resumed["metrics"])

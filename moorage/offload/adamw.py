@@ -121,10 +121,7 @@ class OffloadedAdamW(torch.optim.AdamW):
     def __moorage_rooms__(self, wanted: Mapping[torch.Tensor, Iterable[str]]) -> dict[Any, Any]:
         """For a restore: by parameter, the tensors that take the saved ones of these names."""
         self._reopen_if_lost()
-        return {
-            parameter: self._tenancy.room_for(parameter, amsgrad=PEAK in names)
-            for parameter, names in wanted.items()
-        }
+        return self._tenancy.rooms_for({p: PEAK in names for p, names in wanted.items()})
 
     def __getstate__(self) -> dict[str, Any]:
         self._check()

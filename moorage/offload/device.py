@@ -88,9 +88,11 @@ class Cuda:
             if not hasattr(self._own, "stream"):
                 self._own.stream = torch.cuda.Stream(self._place)  # type: ignore[no-untyped-call]
             stream: Any = self._own.stream
-            with torch.cuda.stream(stream):
-                yield
-            # Not by spinning, which would take a core from the CPU's updates.
-            done: Any = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-            done.record(stream)
-            done.synchronize()
+            try:
+                with torch.cuda.stream(stream):
+                    yield
+            finally:
+                # Not by spinning, which would take a core from the CPU's updates.
+                done: Any = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+                done.record(stream)
+                done.synchronize()

@@ -47,7 +47,6 @@ class Host:
     def _update(self, run: Part, state: Planes) -> None:
         update, start, size, _ = run
         wide, spare = self._own.rooms
-        gradient = _flat(update.gradient, start, wide[:size])
         if MASTER not in state:
             weights = _flat(update.weights, start, spare[:size])
         else:
@@ -56,8 +55,9 @@ class Host:
                 rounded, room = spare.view(update.weights.dtype)[: 2 * size].chunk(2)
                 now = _flat(update.weights, start, room)
                 if _libc.memcmp(now.data_ptr(), rounded.copy_(weights).data_ptr(), now.nbytes):
-                    kernels.follow_weights(weights, now, rounded)
-        kernels.fused(weights, gradient, state, update.terms)
+                    mask = torch.empty_like(now, dtype=torch.bool)
+                    kernels.follow_weights(weights, now, rounded, wide[:size], mask)
+        kernels.fused(weights, _flat(update.gradient, start, wide[:size]), state, update.terms)
         if MASTER in state or not update.weights.is_contiguous():
             scatter(weights, update.weights, start)
 

@@ -1,6 +1,7 @@
 """Update parameters that are on a device: some subgroups there, the others on the CPU."""
 
 import asyncio
+import contextlib
 import statistics
 import time
 from collections.abc import Iterable
@@ -8,7 +9,9 @@ from typing import TypeVar
 
 import torch
 
+from moorage.checkpoint.capture.cuda import digest_in_place
 from moorage.checkpoint.log import say
+from moorage.checkpoint.providers.tensors import TensorBlock
 from moorage.offload.calibration import Speeds, calibrate
 from moorage.offload.device import Device
 from moorage.offload.host import Host
@@ -27,7 +30,7 @@ T = TypeVar("T")
 
 
 class Interleaver:
-    """`begin` is called in the job's thread, and the rest by the conductor."""
+    """`begin` and `finish` are called in the job's thread, and the rest by the conductor."""
 
     def __init__(self, device: Device, host: Host, capacity: int, share: float | None) -> None:
         self._device, self._host, self._capacity = device, host, capacity
@@ -45,12 +48,16 @@ class Interleaver:
         self._kind = kind = _commonest_kind(updates)
         for staging in self._all_stagings:
             self._device.pin(staging.memory)
-        self._device.follow_job()
-        for update, found in self._fingerprints(updates):
-            update.may_have_changed = found != update.home.fingerprint
+        for update in updates:
+            before, update.home.fingerprint = update.home.fingerprint, None
+            update.may_have_changed = before is None or before != _fingerprint(update)
+        if not all(u.weights.is_contiguous() and u.gradient.is_contiguous() for u in updates):
+            for stage in ("gradients", "weights"):
+                self._lanes[stage].submit(self._keep_a_page).result()
         if self.share != 0:
             planes = max(len(update.home.kind.names) for update in updates)
             self._workspace = Workspace.borrow(self._device, kind.device, self._capacity, planes)
+        self._device.follow_job()
         if self._workspace and not self._speeds:
             self._calibrate(self._workspace)
         self._stagings = _queue_of(self._all_stagings)
@@ -65,11 +72,13 @@ class Interleaver:
             self.on_device = 0
         elif self.share is not None:
             self.on_device = round(self.share * len(tasks))
-        elif speeds.are_bits_equal:
-            self.on_device = split.best_count(self.costs(speeds), len(tasks), buffers)
+        elif not speeds.are_bits_equal:
+            self.on_device = 0
+        else:
+            self.on_device = split.best_count(self._costs(speeds), len(tasks), buffers)
         return split.interleave(len(tasks), self.on_device)
 
-    def costs(self, speeds: Speeds) -> split.Costs:
+    def _costs(self, speeds: Speeds) -> split.Costs:
         names = self._kind.names
         # FP32 weights are their own masters, and come down with their gradients.
         weights_s = speeds.page_s * (0.5 if MASTER in names else 2)
@@ -94,9 +103,9 @@ class Interleaver:
         await self._lanes["state-down"].run(self._bring_down, pairs)
         self._buffers.put_nowait(buffer)
 
-    async def finish(self, updates: list[Update]) -> None:
-        for update, found in await self._lanes["device"].run(self._fingerprints, updates):
-            update.home.fingerprint = found
+    def finish(self, updates: list[Update]) -> None:
+        for update in updates:
+            update.home.fingerprint = _fingerprint(update)
         # A real step shows the speeds under the others' traffic, which a calibration cannot.
         if speeds := self._speeds:
             self._speeds = speeds._replace(
@@ -127,6 +136,11 @@ class Interleaver:
             )
             say(f"{self._kind.device} rounds AdamW's update otherwise than the CPU, so {then}")
 
+    def _keep_a_page(self) -> None:
+        """Torch copies a strided tensor through a temporary, from this stream's own cache."""
+        with self._device.computing(0):
+            torch.empty((self._capacity,), dtype=torch.float32, device=self._kind.device)
+
     def _send_up(self, pairs: list[Pair]) -> None:
         # A page at a time, so that the CPU's small transfers need not wait for all.
         for pair in pairs:
@@ -147,26 +161,13 @@ class Interleaver:
         if (size := sum(part.size for part in parts)) > self._capacity // 2:
             times.append(took_s * self._capacity / size)
 
-    def _fingerprints(self, updates: list[Update]) -> list[tuple[Update, object]]:
-        """Spares the link the weights. A write through `.data` changes only the sum."""
-        narrow = [update for update in updates if MASTER in update.home.kind.names]
-        if not narrow:
-            return []
-        with self._device.computing(0):
-            sums = torch.stack([_sum_of_bits(update.weights) for update in narrow]).tolist()
-        return [(u, (u.weights._version, total)) for u, total in zip(narrow, sums, strict=True)]
 
-
-def _sum_of_bits(weights: torch.Tensor) -> torch.Tensor:
-    bits = weights.view(torch.int16)
-    if (
-        bits.is_contiguous()
-        and bits.numel()
-        and not (bits.numel() | int(bits.storage_offset())) % 4
-    ):
-        bits = bits.view(-1).view(torch.int64)
-    # In their own dtype, or torch would make a wider copy first.
-    return bits.sum(dtype=bits.dtype).long()
+def _fingerprint(update: Update) -> bytes | None:
+    """Tells whether the job has written to 16-bit weights, without bringing them over the link."""
+    if MASTER in update.home.kind.names:
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            return digest_in_place(TensorBlock(update.weights))
+    return None
 
 
 def _commonest_kind(updates: list[Update]) -> Kind:

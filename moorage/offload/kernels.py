@@ -57,12 +57,21 @@ def stepwise(
         torch.maximum(state[PEAK], square, out=state[PEAK]) if PEAK in state else square, out=spare
     )
     # A tensor, since CUDA would multiply by a plain number's reciprocal.
-    spare.div_(spare.new_full((), math.sqrt(1 - terms.beta2**terms.step))).add_(terms.eps)
+    spare.div_(gradient[0].fill_(math.sqrt(1 - terms.beta2**terms.step))).add_(terms.eps)
     torch.mul(moment, -terms.lr / (1 - terms.beta1**terms.step), out=gradient)
     weights.add_(gradient.div_(spare))
 
 
-def follow_weights(master: torch.Tensor, weights: torch.Tensor, rounded: torch.Tensor) -> None:
-    """What the job has written to 16-bit weights since the last step replaces their masters."""
-    is_kept = rounded.view(torch.int16) == weights.view(torch.int16)
-    torch.where(is_kept, master, weights, out=master)
+def follow_weights(
+    master: torch.Tensor,
+    weights: torch.Tensor,
+    rounded: torch.Tensor,
+    wide: torch.Tensor,
+    mask: torch.Tensor,
+) -> None:
+    """What the job has written to 16-bit weights since the last step replaces their masters.
+
+    `rounded` is the masters in the weights' dtype. `wide` and `mask` are overwritten.
+    """
+    torch.eq(rounded.view(torch.int16), weights.view(torch.int16), out=mask)
+    torch.where(mask, master, wide.copy_(weights), out=master)

@@ -54,7 +54,7 @@ class Home:
     segments: list[Segment] = field(default_factory=list)
     is_vacated: bool = False
     # What its weights were like after the last step, if they are on a device.
-    fingerprint: object = None
+    fingerprint: bytes | None = None
 
     def ranges(self, name: str, start: int, size_bytes: int) -> Iterator[tuple[Page, slice]]:
         """Where a range of one tensor's bytes lies."""

@@ -86,6 +86,16 @@ class Paths:
 
     async def put(self, data: memoryview) -> Copy:
         """What one path refuses goes to another."""
+        copy = await self._put(data)
+        if not copy:
+            # The refusals may be old, or may have been a moment's.
+            self._forgive()
+            copy = await self._put(data)
+        if not copy:
+            raise self._refusal("no path takes the optimizer's state")
+        return copy
+
+    async def _put(self, data: memoryview) -> Copy | None:
         paths = self._paths
         while allowed := [at for at, path in enumerate(paths) if path.scratch.used < path.limit]:
             self._tell_faults()
@@ -97,7 +107,7 @@ class Paths:
             except OSError as error:
                 path.scratch.give_back(place)
                 path.refuse(error, 0)
-        raise self._refusal("no path takes the optimizer's state")
+        return None
 
     async def get(self, copy: Copy, room: memoryview) -> None:
         try:
@@ -199,11 +209,11 @@ class Paths:
 
     def _forgive(self) -> None:
         for path in self._paths:
-            path.limit, path.fault = math.inf, ""
+            path.limit = math.inf
 
     def _tell_faults(self) -> None:
         for path in self._paths:
-            if path.fault not in ("", path.told):
+            if path.limit < math.inf and path.fault != path.told:
                 path.told = path.fault
                 say(f"{self._fault_of(path)}; the optimizer's other paths take the rest")
 

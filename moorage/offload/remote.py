@@ -25,7 +25,7 @@ class Workspace:
         cls, device: Device, place: torch.device, capacity: int, planes: int
     ) -> "Workspace | None":
         """In the job's thread, whose allocations can use what its backward pass has freed."""
-        # A page more for the allocator's rounding and for masks.
+        # A page more for the allocator's rounding.
         fitting = (device.free_bytes() // (4 * capacity) - _ROOMS - 1) // planes
         for count in range(min(fitting, _MOST_BUFFERS), 0, -1):
             try:
@@ -36,19 +36,21 @@ class Workspace:
         return None
 
     def update(self, parts: list[Part], planes: Planes) -> None:
-        """For one thread at a time."""
+        """For one thread at a time. It allocates nothing, so memory cannot run out half-way."""
         gradients, spare, wide = self._rooms
         weights = planes.get(MASTER, wide)
         with self._device.computing(sum(part.size for part in parts)):
             for part in parts:
                 update = part.update
-                gather(part.of(gradients), update.gradient, part.start)
                 if MASTER not in planes:
                     gather(part.of(weights), update.weights, part.start)
                 elif update.may_have_changed:
                     rounded, now = spare.view(update.weights.dtype)[: 2 * part.size].chunk(2)
                     gather(now, update.weights, part.start)
-                    kernels.follow_weights(part.of(weights), now, rounded.copy_(part.of(weights)))
+                    master, mask = part.of(weights), part.of(gradients).view(torch.bool)
+                    rooms = part.of(wide), mask[: part.size]
+                    kernels.follow_weights(master, now, rounded.copy_(master), *rooms)
+                gather(part.of(gradients), update.gradient, part.start)
             for run in _runs(parts):
                 state = {name: run.of(plane) for name, plane in planes.items()}
                 rooms = run.of(weights), run.of(gradients)

@@ -30,6 +30,11 @@ def local_of(tensor: Any, parameter: Any) -> torch.Tensor:
 def laid_out_like(parameter: Any, local: torch.Tensor) -> torch.Tensor:
     if not is_dtensor(parameter):
         return local
-    from moorage.checkpoint.providers.dtensors import from_local
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-    return from_local(local, tuple(parameter.shape), parameter.device_mesh, parameter.placements)
+    # Not from_local, which would copy a shard that FSDP2 keeps on the CPU to the mesh's device.
+    whole = torch.empty(parameter.shape, device="meta")
+    meta = TensorMeta(whole.shape, whole.stride(), local.dtype)
+    spec = DTensorSpec(parameter.device_mesh, parameter.placements, meta)
+    laid_out: torch.Tensor = torch.distributed.tensor.DTensor(local, spec, requires_grad=False)
+    return laid_out

@@ -17,7 +17,7 @@ from moorage.offload.interleaver import Interleaver
 from moorage.offload.layout import Home, Kind, Layout
 from moorage.offload.paths import Paths
 from moorage.offload.settings import Settings
-from moorage.offload.threads import Conductor, first_of
+from moorage.offload.threads import Conductor, first_of, to_its_end
 from moorage.offload.work import Part, Planes, Task, Update, in_rounds, tasks_for
 
 T = TypeVar("T")
@@ -42,7 +42,6 @@ class Store:
         self._closers += self._cache.close, self._host.lanes.close, self._conductor.close
         self.interleavers: dict[torch.device, Interleaver | None] = {}
         self._is_reversed = False
-        self._reserved_for = 0
         # Why the state can no longer be used. It never comes back: a restore makes a new Store.
         self.fault = ""
         self.changes = 0
@@ -56,26 +55,32 @@ class Store:
         self._run(nothing)
 
     def settle(self, wanted: list[tuple[Kind, torch.Size]]) -> list[Home]:
+        """With room set aside for all of them, or else for none."""
+
         async def settle() -> list[Home]:
-            return [self._layout.settle(kind, shape) for kind, shape in wanted]
+            homes = [self._layout.settle(kind, shape) for kind, shape in wanted]
+            try:
+                await self._reserve()
+            except BaseException:
+                self._vacate(homes)
+                raise
+            return homes
 
         return self._run(settle) if wanted else []
 
     def vacate(self, homes: list[Home]) -> None:
         async def vacate() -> None:
-            for home in homes:
-                for page in self._layout.vacate(home):
-                    self._cache.discard(page)
+            self._vacate(homes)
 
         if homes and not self.fault:
             self._run(vacate)
 
     def read(self, home: Home, name: str, start: int, room: memoryview) -> None:
         async def read() -> None:
-            await self._ready_for(home)
+            _check_is_live(home)
             done = 0
             for page, where in home.ranges(name, start, len(room)):
-                data = (await self._cache.visit(page))[where]
+                data = (await to_its_end(self._cache.visit(page)))[where]
                 room[done : done + len(data)] = data
                 done += len(data)
 
@@ -83,7 +88,8 @@ class Store:
 
     def write(self, home: Home, name: str, start: int, data: memoryview) -> None:
         async def write() -> None:
-            await self._ready_for(home)
+            _check_is_live(home)
+            home.fingerprint = None
             with self._changing("a write to the optimizer's state"):
                 done = 0
                 for page, where in home.ranges(name, start, len(data)):
@@ -117,8 +123,6 @@ class Store:
                     for each in rounds:
                         await self._cache.sweep(self._jobs_for(each))
                     commit()
-                    for interleaver, its_own in on_devices.items():
-                        await interleaver.finish(its_own)
                 self._paths.end_step()
             finally:
                 # Nothing may write to the weights once the caller has them back.
@@ -127,6 +131,9 @@ class Store:
                     await interleaver.end()
 
         self._run(step)
+        for interleaver, its_own in on_devices.items():
+            # Weights that two parameters share are already ahead of the first one's masters.
+            interleaver.finish(its_own if len(rounds) == 1 else [])
 
     def placement(self) -> dict[str, int]:
         async def count() -> dict[str, int]:
@@ -171,17 +178,12 @@ class Store:
             raise
 
     async def _reserve(self) -> None:
-        await self._cache.reserve(self._layout.pages)
-        self._reserved_for = self._layout.pages
+        await to_its_end(self._cache.reserve(self._layout.pages))
 
-    async def _ready_for(self, home: Home) -> None:
-        if home.is_vacated:
-            raise OffloadError(
-                "this tensor showed an optimizer's state that has since been replaced; clone() "
-                "what you want to keep"
-            )
-        if self._reserved_for < self._layout.pages:
-            await self._reserve()
+    def _vacate(self, homes: list[Home]) -> None:
+        for home in homes:
+            for page in self._layout.vacate(home):
+                self._cache.discard(page)
 
     def _interleaver_at(self, place: torch.device) -> Interleaver | None:
         if place not in self.interleavers:
@@ -217,6 +219,14 @@ class Store:
 
     async def _update_in_place(self, parts: list[Part], planes: Planes) -> None:
         await self._host.lanes.run(self._host.update, parts, planes)
+
+
+def _check_is_live(home: Home) -> None:
+    if home.is_vacated:
+        raise OffloadError(
+            "this tensor showed an optimizer's state that has since been replaced; clone() what "
+            "you want to keep"
+        )
 
 
 def _close(pid: int, closers: list[Callable[[], None]]) -> None:

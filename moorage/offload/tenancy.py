@@ -67,11 +67,19 @@ class Tenancy:
         staying = set(parameters)
         self.store.vacate([self.homes.pop(p) for p in list(self.homes) if p not in staying])
 
-    def room_for(self, parameter: torch.Tensor, *, amsgrad: bool) -> dict[str, torch.Tensor]:
-        """For a restore to fill."""
-        if parameter not in self.homes:
-            (self.homes[parameter],) = self.store.settle([_needs_of(parameter, amsgrad)])
-        return self._views(parameter)
+    def rooms_for(self, amsgrads: Mapping[torch.Tensor, bool]) -> dict[torch.Tensor, Any]:
+        """For a restore to fill: the state that is there, and new homes for the rest."""
+        needs = {
+            parameter: _needs_of(parameter, amsgrad) for parameter, amsgrad in amsgrads.items()
+        }
+        self.evict_all_but(
+            p for p, h in self.homes.items() if p not in needs or h.shape == needs[p][1]
+        )
+        homeless = [parameter for parameter in needs if parameter not in self.homes]
+        self.homes.update(
+            zip(homeless, self.store.settle([needs[p] for p in homeless]), strict=True)
+        )
+        return {parameter: self._views(parameter) for parameter in needs}
 
     def _views(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         home = self.homes[parameter]

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _WATCH_S = 60
+# For the updates of a cancelled job to end. Its transfers may hang for ever.
+_UNWIND_S = 1
 
 
 class Lanes:
@@ -67,6 +69,16 @@ def _do(future: futures.Future[T], call: Callable[[], T]) -> None:
             future.set_exception(error)
 
 
+async def to_its_end(work: Awaitable[T]) -> T:
+    """A cancellation waits for it: a transfer that nobody awaits would still use its slot."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.gather(task, return_exceptions=True)
+        raise
+
+
 def first_of(error: Exception) -> Exception:
     return first_of(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
 
@@ -83,14 +95,16 @@ class Conductor:
 
     def run(self, job: Callable[[], Awaitable[T]]) -> T:
         """An interruption is raised once the job is done. A second one cancels the job."""
-        future = asyncio.run_coroutine_threadsafe(self._in_turn(job), self._loop)
+        has_ended = threading.Event()
+        future = asyncio.run_coroutine_threadsafe(self._in_turn(job, has_ended), self._loop)
         try:
             self._wait(future)
         except BaseException:
             try:
                 self._wait(future)
             finally:
-                future.cancel()
+                if future.cancel():
+                    has_ended.wait(_UNWIND_S)
             raise
         return future.result()
 
@@ -101,13 +115,15 @@ class Conductor:
         while not futures.wait([future], _WATCH_S).done:
             self._watch()
 
-    async def _in_turn(self, job: Callable[[], Awaitable[T]]) -> T:
-        async with self._turn:
-            try:
+    async def _in_turn(self, job: Callable[[], Awaitable[T]], has_ended: threading.Event) -> T:
+        try:
+            async with self._turn:
                 return await job()
-            except ExceptionGroup as group:
-                first = first_of(group)
-            raise first
+        except ExceptionGroup as group:
+            first = first_of(group)
+        finally:
+            has_ended.set()
+        raise first
 
     def _serve(self) -> None:
         self._loop.run_forever()

@@ -82,6 +82,9 @@ class StateView(torch.Tensor):
         kwargs = kwargs or {}
         if operation.is_view and isinstance(args[0], StateView):
             return _view(operation, args[0], args[1:], kwargs)
+        if operation.namespace == "c10d":
+            # It declares none of its writes, and makes them later.
+            raise OffloadError(f"{operation} cannot work on offloaded state; clone(), then copy_()")
         if torch.Tag.inplace_view in operation.tags:
             raise OffloadError(f"{operation} would reshape offloaded state; clone() it first")
         spans: dict[int, tuple[StateView, torch.Tensor]] = {}
@@ -100,7 +103,20 @@ class StateView(torch.Tensor):
             view.stored.write(int(view.storage_offset()), spans[id(view)][1].cpu())
         return tree_map_only(torch.Tensor, lambda tensor: views.get(id(tensor), tensor), result)
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        if values.shape != self.shape:
+            raise OffloadError("offloaded state keeps its shape; replace its entry in `state`")
+        self.copy_(values.detach())
+
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # Torch's optimizers name both as they load a state, and must get memory of their own.
+        if kwargs.keys() >= {"dtype", "device"}:
+            kwargs["copy"] = True
         moved = super().to(*args, **kwargs)
         if moved is not self and moved.dtype == self.dtype and not moved.is_inference():
             vars(moved)["_mirrors"] = id(self), self.stored.store.changes, moved._version
@@ -119,6 +135,9 @@ class StateView(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<offloaded {self.stored.name} of shape {tuple(self.shape)}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and not self.ndim else repr(self)
 
     def numpy(self, *, force: bool = False) -> Any:
         """Read-only, since a write to it would be lost."""

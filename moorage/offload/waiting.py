@@ -1,10 +1,7 @@
 """Keep a restored state on disk until the framework has made the optimizer that it is for."""
 
-from typing import Any
-
 import torch
 
-from moorage.checkpoint.optimizers import offloaded_within
 from moorage.offload import site
 from moorage.offload.layout import MOMENT, Kind
 from moorage.offload.settings import checked
@@ -24,11 +21,3 @@ class WaitingRoom:
     def tensor(self, shape: tuple[int, ...]) -> StateView:
         (home,) = self._store.settle([(_KIND, torch.Size(shape))])
         return StateView(Stored(self._store, home, MOMENT))
-
-
-def bring_into_memory(optimizer: Any) -> None:
-    """For a job that has gone back to an ordinary optimizer, which has kept what it was given."""
-    for entries in () if offloaded_within(optimizer) else optimizer.state.values():
-        for name, value in entries.items():
-            if isinstance(value, StateView):
-                entries[name] = value.cpu_copy()

@@ -2,13 +2,17 @@
 
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import moorage
-from moorage.offload import OffloadedAdamW
+from moorage.offload import OffloadedAdamW, OffloadError
 from tests.offload.training import InMemory, assert_same
 
 
@@ -48,6 +52,29 @@ def train(model, optimizer, steps):
     return [local(p.detach()) for p in model.parameters()]
 
 
+def through_dcp(folder, offloaded, wanted):
+    first, second = (fully_shard(network()) for _ in range(2))
+    train(first, optimizer := offloaded(first.parameters()), range(2))
+    with pytest.raises(OffloadError, match="cannot work on offloaded state"):
+        dist.all_reduce(local(optimizer.state[first[0].bias]["exp_avg"]))
+    dcp.save(dict(enumerate(get_state_dict(first, optimizer))), checkpoint_id=folder)
+    optimizer = offloaded(second.parameters())
+    dcp.load(state := dict(enumerate(get_state_dict(second, optimizer))), checkpoint_id=folder)
+    set_state_dict(second, optimizer, model_state_dict=state[0], optim_state_dict=state[1])
+    assert_same(train(second, optimizer, range(2, 4)), wanted)
+
+
+def with_shards_off_the_meshs_device(offloaded):
+    """As FSDP2's CPUOffloadPolicy has them. To torch, "cpu:0" is another type than "cpu"."""
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("other",))
+    parameter = torch.nn.Parameter(distribute_tensor(torch.ones(64, 64), mesh, [Shard(0)]))
+    parameter.grad = torch.ones_like(parameter)
+    parameter.device_mesh._device_type = "cpu:0"
+    optimizer = offloaded([parameter], betas=(0.5, 0.5))
+    optimizer.step(), optimizer.step()
+    assert (optimizer.state[parameter]["exp_avg"]._local_tensor == 0.75).all()
+
+
 def main(folder, paths, tell):
     dist.init_process_group("gloo")
     offloaded = functools.partial(OffloadedAdamW, paths=paths, host_cache="32K")
@@ -78,4 +105,8 @@ def main(folder, paths, tell):
     optimizer = ZeroRedundancyOptimizer(model.parameters(), OffloadedAdamW, **options)
     assert_same(train(model, optimizer, range(4)), wanted["ddp"])
     tell("same", "zero")
+    through_dcp(f"{folder}/dcp", offloaded, wanted["fsdp"])
+    tell("same", "dcp")
+    with_shards_off_the_meshs_device(offloaded)
+    tell("same", "cpu-offload")
     dist.destroy_process_group()

@@ -55,6 +55,15 @@ def test_sixteen_bit_state_of_torchs_adamw_is_widened(folder, paths):
     assert_same([found[name] for name in wanted], [value.float() for value in wanted.values()])
 
 
+def test_a_parameter_that_was_resized_takes_a_checkpoint_of_its_new_size(folder, paths):
+    larger, params = parameters(shapes=[9000]), parameters(shapes=[5000])
+    resume(folder, larger, OffloadedAdamW(larger, paths=paths), 1)
+    train(optimizer := OffloadedAdamW(params, paths=paths), params, 1)
+    params[0].grad, params[0].data = None, torch.zeros(9000)
+    optimizer.state.clear()
+    assert_same(resume(folder, params, optimizer, 3), expected(shapes=[9000]))
+
+
 def test_another_optimizers_checkpoint_is_refused_before_anything_changes(folder, paths):
     params = parameters()
     resume(folder, params, torch.optim.SGD(params, momentum=0.9), 1)
@@ -116,7 +125,9 @@ def test_ddp_and_fsdp_train_as_with_adamw_and_resume_also_in_one_process(folder,
         wrapper=torchrun(2),
         env={"PYTHONPATH": str(ROOT)},
     ).finish(timeout_s=200)
-    assert sorted(job.told("same")) == sorted(["ddp", "fsdp", "fsdp-bf16", "zero"] * 2)
+    assert sorted(job.told("same")) == sorted(
+        ["ddp", "fsdp", "fsdp-bf16", "zero", "dcp", "cpu-offload"] * 2
+    )
 
     from tests.offload.ranks import network
 

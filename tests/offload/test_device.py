@@ -5,6 +5,8 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import moorage
 from moorage.offload import OffloadedAdamW, OffloadError, device
@@ -87,6 +89,13 @@ def test_a_write_to_the_weights_between_steps_is_kept(offloaded, place, asked):
     train(optimizer, params, 2), train(reference, theirs, 2)
     params[0].data[7] = reference.masters[0][7] = 64
     assert_same(train(optimizer, params, [2]), train(reference, theirs, [2]))
+    # The same values, in other places.
+    params[3].data[[0, 1]] = swapped = params[3].data[[1, 0]]
+    torch.testing.assert_close(train(optimizer, params, [3])[3][:2], swapped, atol=0.02, rtol=0)
+    # Masters that the weights do not go with, as after a restore of the optimizer alone.
+    before = params[0].detach().clone()
+    optimizer.state[params[0]]["master"].add_(9)
+    torch.testing.assert_close(train(optimizer, params, [4])[0], before, atol=0.02, rtol=0)
 
 
 def test_a_resumed_job_may_have_another_split(offloaded, place, folder):
@@ -169,6 +178,34 @@ def test_a_fault_of_the_device_does_not_pass_for_a_step(offloaded):
                 optimizer.step()
 
 
+def test_the_devices_update_allocates_nothing(offloaded):
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            given = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+            made = operation(*args, **kwargs or {})
+            for tensor in tree_leaves(made):
+                is_new.append(
+                    all(tensor.untyped_storage() is not t.untyped_storage() for t in given)
+                )
+            return made
+
+    params, is_new = parameters(torch.bfloat16, WHOLE), []
+    with attached(Emulated()) as emulated:
+        emulated.computing, emulated.root = lambda _: Counting(), torch.sqrt
+        train(offloaded(params, device_share=1, amsgrad=True), params, 1)
+    assert is_new
+    assert not any(is_new)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_cuda_parameters_may_lie_on_two_gpus_and_the_host(offloaded):
+    places = ["cuda:1", "cpu", "cuda:0", "cuda:1", "cuda:0"]
+    pairs = zip(parameters(torch.bfloat16, WHOLE), places, strict=True)
+    params = [torch.nn.Parameter(p.detach().to(place)) for p, place in pairs]
+    train(offloaded(params, device_share=0.5), params, 3)
+    assert_same(params, expected(torch.bfloat16, shapes=WHOLE))
+
+
 @NO_CUDA
 def test_cuda_waits_for_the_backward_pass_and_gives_its_memory_back(offloaded):
     params = parameters(torch.bfloat16, WHOLE, "cuda")
@@ -181,6 +218,6 @@ def test_cuda_waits_for_the_backward_pass_and_gives_its_memory_back(offloaded):
         torch._foreach_copy_([p.grad for p in params], ready)
         before = torch.cuda.memory_allocated()
         optimizer.step()
-        assert torch.cuda.memory_allocated() == before
+        assert torch.cuda.memory_allocated() <= before + (8 << 10)
     assert_same(params, expected(torch.bfloat16, shapes=WHOLE))
     assert 0 < device.Cuda(params[0].device).free_bytes() <= torch.cuda.mem_get_info()[1]

@@ -132,7 +132,7 @@ def test_strided_parameters_and_gradients_are_updated_in_place(offloaded, dtype)
     strided = first.to(memory_format=torch.channels_last), second.T.contiguous().T
     params = [*map(torch.nn.Parameter, strided)]
     train(offloaded(params, host_cache="64K"), params, 3)
-    assert not any(p.is_contiguous() or p.grad.is_cuda for p in params)
+    assert not any(p.is_contiguous() or p.grad.is_contiguous() for p in params)
     assert_same(params, expected(dtype, shapes=shapes))
 
 
@@ -192,7 +192,8 @@ def test_state_moves_between_torchs_adamw_and_this_one(offloaded):
     third.load_state_dict(second.state_dict())
     second.close()
     train(third, params, [1])
-    first.load_state_dict(copy.deepcopy(third.state_dict()))
+    first.load_state_dict(third.state_dict())
+    third.close()
     assert_same(train(first, params, [2]), expected())
 
 
@@ -210,8 +211,10 @@ def test_state_can_be_read_changed_replaced_and_removed(offloaded):
             state[5]["exp_avg_sq"],
             state[5]["exp_avg"] ** 2,
         )
+        state[3]["exp_avg"].data = state[3]["exp_avg"].data * 3
         del optimizer.state[params[1]]
         seen = [state[0]["exp_avg"].T.norm(), torch.tensor(state[2]["exp_avg"].numpy())]
+        seen.append(torch.tensor(float(f"{state[3]['exp_avg']:.5f}")))
         return [*seen, *train(optimizer, params, [2, 3])]
 
     assert_same(run(offloaded), run(lambda params: torch.optim.AdamW(params, fused=True)))

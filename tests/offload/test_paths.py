@@ -5,16 +5,17 @@ import errno
 import os
 import signal
 import subprocess
+import sys
 import threading
+import traceback
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
 import moorage
 from moorage.checkpoint.frames import blocks
-from moorage.offload import OffloadedAdamW, OffloadError
+from moorage.offload import OffloadedAdamW, OffloadError, scratch
 from tests.offload.emulated import Line
 from tests.offload.training import assert_same, expected, parameters, train
 from tests.support import require, wait_for
@@ -191,8 +192,9 @@ def test_an_interruption_comes_after_the_step_is_whole(params, optimizer, disks)
     assert_same(train(optimizer, params, [2]), expected(torch.bfloat16, shapes=SHAPES))
 
 
-def test_a_second_interruption_gives_up_a_step_that_hangs(params, optimizer, disks):
-    train(optimizer, params, 1)
+@contextlib.contextmanager
+def hanging_until_interrupted_twice(disks, way):
+    """The first such transfer hangs for as long as the block lasts."""
     released, main = threading.Event(), threading.main_thread().ident
     first, handled = threading.Lock(), threading.Semaphore(0)
 
@@ -200,22 +202,72 @@ def test_a_second_interruption_gives_up_a_step_that_hangs(params, optimizer, dis
         handled.release()
         raise KeyboardInterrupt
 
-    def hang(*_):
-        for _ in range(2 * first.acquire(blocking=False)):
-            wait_for(lambda: psutil.Process(os.getpid()).status() == "sleeping", "the wait")
-            signal.pthread_kill(main, signal.SIGUSR1)
-            handled.acquire()
-        released.wait()
+    def is_waiting():
+        frames = traceback.walk_stack(sys._current_frames()[main])
+        return [frame.f_code.co_name for frame, _ in frames][:4] == ["wait"] * 3 + ["_wait"]
+
+    def hang(asked, _):
+        if asked == way and first.acquire(blocking=False):
+            for _ in range(2):
+                wait_for(is_waiting, "the job to wait")
+                signal.pthread_kill(main, signal.SIGUSR1)
+                handled.acquire()
+            released.wait()
 
     disks.before, before = hang, signal.signal(signal.SIGUSR1, interrupt)
     try:
+        yield
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+        released.set()
+
+
+def test_a_second_interruption_gives_up_a_step_that_hangs(params, optimizer, disks):
+    train(optimizer, params, 1)
+    with hanging_until_interrupted_twice(disks, "write"):
         with pytest.raises(KeyboardInterrupt):
             train(optimizer, params, [1])
         with pytest.raises(OffloadError, match="interrupted twice"):
             optimizer.step()
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-        released.set()
+
+
+def test_a_read_that_is_given_up_keeps_its_slot_until_it_lands(params, optimizer, disks):
+    train(optimizer, params, 1)
+    with hanging_until_interrupted_twice(disks, "read"):
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.state[params[0]]["master"].sum()
+        assert optimizer._tenancy.store._cache._free.empty()
+    assert_same(train(optimizer, params, [1, 2]), expected(torch.bfloat16, shapes=SHAPES))
+
+
+def test_the_only_path_is_tried_again_after_it_has_refused_a_write(params, paths, disks):
+    optimizer = OffloadedAdamW(params, paths=paths[0], host_cache="768K")
+    train(optimizer, params, 1)
+    disks.fail("write", ["local"], errno.EIO)
+    with pytest.raises(OffloadError, match=r"no path takes .*local: Input/output error"):
+        optimizer.state[params[0]]["master"].clone()
+    once = threading.Lock()
+    disks.before = lambda *_, fail=disks.before: once.acquire(blocking=False) and fail(*_)
+    assert_same(train(optimizer, params, [1, 2]), expected(torch.bfloat16, shapes=SHAPES))
+    assert once.locked()
+
+
+def test_after_a_refusal_for_room_the_state_can_be_saved_and_trained_on(
+    params, optimizer, folder, monkeypatch
+):
+    def refuse(*_):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    train(optimizer, params, 2)
+    optimizer.add_param_group({"params": (more := parameters(torch.bfloat16, [1 << 20]))})
+    monkeypatch.setattr(scratch, "allocate", refuse)
+    with pytest.raises(OffloadError, match=r"no room for .*Disk quota exceeded after"):
+        train(optimizer, params + more, [2])
+    with moorage.Checkpointer(folder) as ckpt:
+        ckpt.save(2, {"optimizer": optimizer})
+    assert list(moorage.load(folder)["optimizer"]["state"]) == [0]
+    more[0].grad = None
+    assert_same(train(optimizer, params, [2]), expected(torch.bfloat16, shapes=SHAPES))
 
 
 def test_a_signal_handler_that_saves_sees_a_whole_step(params, optimizer, disks):

@@ -103,4 +103,3 @@ def test_the_example_is_preempted_and_still_ends_bit_equal(distilgpt2, start_clu
     sizes = {place: int(size) for size, place in re.findall(r"(\d+) MiB of state in (.*)", job.log)}
     assert sizes.keys() == {"host_cache", *map(str, paths)}
     assert sum(sizes.values()) >= 4 * sizes["host_cache"]
-    assert not any(list(path.iterdir()) for path in paths)

@@ -14,7 +14,8 @@ def parameters(dtype=torch.float32, shapes=SHAPES, device="cpu"):
 def give_gradients(params, step):
     generator = torch.Generator().manual_seed(100 + step)
     for parameter in params:
-        parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter)
+        values = torch.randn(parameter.shape, generator=generator)
+        parameter.grad = torch.empty_like(parameter).copy_(values)
 
 
 def train(optimizer, params, steps):
