@@ -1,56 +1,62 @@
-"""What taking turns on an offload path costs, on a throttled folder. Needs FUSE, as root."""
+"""The step of several optimizers on the same paths, with turns and without. Needs FUSE, as root."""
 
 import argparse
 import contextlib
 import json
-import mmap
 import multiprocessing
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
+import torch
 from throttled import throttled
 
-from moorage.offload.turns import Turns
+from moorage.offload import OffloadedAdamW
+from moorage.offload.turns import SWITCH_VARIABLE
 
-BYTES_PER_S = 400e6
+BYTES_PER_S = 400e6, 200e6
 LATENCY_S = 0.0005
-TRANSFER_BYTES = 4 << 20
-THREADS = 4
-START_S = 1.5
-RUN_S = 4
+PARAMETERS = 32_000_000
+STEPS = 3
+# The first step reads nothing, and the second finds the paths' rates.
+WARM_UP_STEPS = 2
 
 
-def transfer(folder: Path, begin_at: float) -> int:
-    """The bytes that one process writes in RUN_S."""
-    turns = Turns(folder.stat().st_dev)
+def step_s(paths: list[Path], takes_turns: bool, barrier: threading.Barrier) -> float:
+    """The ranks step together, as under DDP."""
+    os.environ[SWITCH_VARIABLE] = "" if takes_turns else "off"
+    torch.set_num_threads(1)
+    weights = torch.nn.Parameter(torch.zeros(PARAMETERS, dtype=torch.bfloat16))
+    weights.grad = torch.ones_like(weights)
+    times_s = []
+    # The throttled folders stand for local disks, though FUSE serves them.
+    with mock.patch("moorage.offload.turns.is_remote", return_value=False):
+        optimizer = OffloadedAdamW([weights], paths=paths)
+        for _ in range(WARM_UP_STEPS + STEPS):
+            barrier.wait()
+            began = time.perf_counter()
+            optimizer.step()
+            barrier.wait()
+            times_s.append(time.perf_counter() - began)
+    optimizer.close()
+    return statistics.median(times_s[WARM_UP_STEPS:])
 
-    def write(_: int) -> int:
-        size_bytes, block = 0, mmap.mmap(-1, TRANSFER_BYTES)
-        with tempfile.TemporaryFile(dir=folder) as file:
-            time.sleep(max(0, begin_at - time.monotonic()))
-            while True:
-                with turns.held():
-                    written = os.pwrite(file.fileno(), block, 0)
-                if time.monotonic() > begin_at + RUN_S:
-                    return size_bytes
-                size_bytes += written
 
-    with ThreadPoolExecutor(THREADS) as threads:
-        return sum(threads.map(write, range(THREADS)))
-
-
-def run(folder: Path, processes: int) -> dict[str, float]:
-    begin_at = time.monotonic() + START_S
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        sizes = list(pool.map(transfer, [folder] * processes, [begin_at] * processes))
-    return {"mb_per_s": sum(sizes) / RUN_S / 1e6, "least_share": min(sizes) / sum(sizes)}
+def run(paths: list[Path], ranks: int, takes_turns: bool) -> float:
+    context = multiprocessing.get_context("fork")
+    with context.Manager() as shared, ProcessPoolExecutor(ranks, context) as pool:
+        barrier = shared.Barrier(ranks, timeout=120)
+        steps = [pool.submit(step_s, paths, takes_turns, barrier) for _ in range(ranks)]
+        return max(step.result() for step in steps)
 
 
 @contextlib.contextmanager
@@ -62,6 +68,7 @@ def node_daemon(folder: Path) -> Iterator[None]:
             f'[cluster]\nslurm_user = "{os.getuid()}"\nslurmd_user = "{os.getuid()}"\n'
             f'[planner]\nhost = "127.0.0.1"\nport = {closed.getsockname()[1]}\n'
             f'[node]\nrun_dir = "{folder}/run"\n[containers]\ncache_dir = "{folder}/images"\n'
+            '[offload]\nmode = "enforce"\n'
         )
         os.environ["MOORAGE_CONFIG"] = str(folder / "moorage.toml")
         os.environ |= {"MOORAGE_SOCKET": f"{folder}/run/node.sock", "SLURM_JOB_ID": "1"}
@@ -76,29 +83,30 @@ def node_daemon(folder: Path) -> Iterator[None]:
                 daemon.terminate()
 
 
-def uncontended_us(folder: Path) -> float:
-    turns, began = Turns(folder.stat().st_dev), time.perf_counter()
-    for _ in range(1_000_000):
-        with turns.held():
-            pass
-    return time.perf_counter() - began
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    indent = None if parser.parse_args().json else 2
+    parser.add_argument("--dir", help="a folder on the disk to measure")
+    parser.add_argument("--node-daemon", action="store_true", help="have one keep the queue")
+    options = parser.parse_args()
     os.environ.pop("SLURM_JOB_ID", None)
-    with (
-        tempfile.TemporaryDirectory() as backing,
-        tempfile.TemporaryDirectory() as site,
-        throttled(Path(backing), BYTES_PER_S, LATENCY_S) as folder,
-    ):
-        figures: dict[str, object] = {f"own_queue_{n}": run(folder, n) for n in (1, 2, 4)}
-        with node_daemon(Path(site)):
-            figures |= {f"node_daemon_{n}": run(folder, n) for n in (1, 2, 4)}
-            figures["uncontended_us"] = uncontended_us(folder)
-    print(json.dumps(figures, indent=indent))
+    figures = {}
+    with contextlib.ExitStack() as stack:
+
+        def folder() -> Path:
+            return Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.dir)))
+
+        slow = [stack.enter_context(throttled(folder(), rate, LATENCY_S)) for rate in BYTES_PER_S]
+        if options.node_daemon:
+            stack.enter_context(node_daemon(folder()))
+        cases = {"disk": [folder()], "throttled": slow[:1], "two_throttled": slow}
+        for name, paths in cases.items():
+            for ranks in (2, 4):
+                figures[f"{name}_{ranks}"] = {
+                    "without_turns_s": run(paths, ranks, takes_turns=False),
+                    "with_turns_s": run(paths, ranks, takes_turns=True),
+                }
+    print(json.dumps(figures, indent=None if options.json else 2))
 
 
 if __name__ == "__main__":

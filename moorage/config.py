@@ -331,7 +331,7 @@ class Pairing(_Section, frozen=True):
 
 
 class Offload(_Section, frozen=True):
-    mode: Mode = "enforce"
+    mode: Mode = "observe"
     paths: Names = ()
 
     def __post_init__(self) -> None:

@@ -29,6 +29,10 @@ def default_paths() -> list[str]:
         path = pattern.replace("%n", _node()).replace("%u", _user())
         is_own = "%u" in os.path.basename(pattern.rstrip("/"))
         if fault := (is_own and _claim(path.rstrip("/"))) or _why_unusable(path):
+            # The user's folder may have yet to be made, and only what exists can be bound.
+            needed = os.path.dirname(path.rstrip("/")) if is_own else path
+            if _is_hidden_by_image(needed):
+                fault = f"it is not visible in this image; add --sif-bind={printable(needed)}"
             say(f"not offloading to the site's {printable(path)}: {fault}")
         else:
             paths.append(path)
@@ -108,11 +112,19 @@ def _why_unusable(path: str) -> str | None:
 
 
 def _fault(error: OSError | ValueError) -> str:
-    if not isinstance(error, FileNotFoundError):
-        return getattr(error, "strerror", None) or str(error)
-    if "APPTAINER_CONTAINER" in os.environ or "SINGULARITY_CONTAINER" in os.environ:
-        return "it is not visible in this image; add it with --sif-bind"
-    return "it is missing on this node"
+    if isinstance(error, FileNotFoundError):
+        return "it is missing on this node"
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _is_hidden_by_image(path: str) -> bool:
+    if "APPTAINER_CONTAINER" not in os.environ and "SINGULARITY_CONTAINER" not in os.environ:
+        return False
+    try:
+        # Images often bring an empty /scratch of their own.
+        return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+    except (OSError, ValueError) as error:
+        return isinstance(error, FileNotFoundError)
 
 
 def _temporary_folder() -> str:

@@ -58,10 +58,10 @@ def test_folder_or_link_that_another_user_put_there_is_refused(tmp_path, capsys)
 
 def test_path_that_an_image_hides_is_named_with_the_remedy(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("APPTAINER_CONTAINER", "train.sif")
-    configure(tmp_path, "absent")
+    configure(tmp_path, "absent", "absent/%u")
 
     assert site.default_paths() == [str(tmp_path)]
-    assert "--sif-bind" in capsys.readouterr().err
+    assert capsys.readouterr().err.count(f"add --sif-bind={tmp_path}/absent\n") == 2
 
 
 def test_outside_a_job_the_site_is_not_asked(tmp_path, monkeypatch):

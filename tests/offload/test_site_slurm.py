@@ -48,7 +48,7 @@ def test_jobs_get_the_sites_paths_and_take_turns_while_the_daemon_says_so(
     cluster = start_cluster(
         1,
         python=public_python,
-        site={"offload": {"paths": [f"{scratch}/%n-%u"]}},
+        site={"offload": {"mode": "enforce", "paths": [f"{scratch}/%n-%u"]}},
         slurm_conf={
             "PartitionName=main": "Nodes=ALL Default=YES",
             "SelectType": "select/cons_tres",

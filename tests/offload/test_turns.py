@@ -1,5 +1,6 @@
 """Turns among one user's processes, with no node daemon."""
 
+import contextlib
 import os
 import random
 import signal
@@ -11,7 +12,7 @@ import time
 
 import pytest
 
-from moorage.offload.turns import Turns, gate, lines
+from moorage.offload.turns import Turns, devices, gate, lines
 from moorage.protocol import offload as wire
 from moorage.protocol import packets
 from tests.cluster import PROGRAMS
@@ -129,13 +130,41 @@ def test_transfer_goes_ahead_when_its_turn_never_comes(monkeypatch):
         pass
 
 
-def test_transfer_that_hangs_keeps_no_turn_for_ever(monkeypatch):
-    monkeypatch.setattr(gate, "LEASE_S", 0.01)
-    hung = gate.Gate()
-    hung.open()
+@pytest.mark.parametrize(
+    ("under_way", "quantum_s", "lease_s"), [(2, 60, 60), (4, 0, 0.01)], ids=["few", "hung"]
+)
+def test_turn_is_kept_neither_for_few_transfers_nor_for_hung_ones(
+    monkeypatch, under_way, quantum_s, lease_s
+):
+    monkeypatch.setattr(gate, "LEASE_S", lease_s)
+    held, began = gate.Gate(), time.monotonic()
+    held.open()
 
-    with hung:
-        hung.wind_down(time.monotonic())
+    with contextlib.ExitStack() as transfers:
+        for _ in range(under_way):
+            transfers.enter_context(held)
+        held.wind_down(began + quantum_s)
+
+    assert time.monotonic() - began < 30
+
+
+@pytest.mark.parametrize(
+    ("kind", "switch", "takes_turns"),
+    [("xfs", "", True), ("lustre", "", False), ("xfs", "off", False)],
+)
+def test_no_turns_are_taken_on_a_network_file_system_or_when_switched_off(
+    device, tmp_path, monkeypatch, kind, switch, takes_turns
+):
+    monkeypatch.setenv("MOORAGE_OFFLOAD_TURNS", switch)
+    monkeypatch.setattr(devices, "_MOUNTS", tmp_path / "mountinfo")
+    devices._MOUNTS.write_text(
+        "21 1 0:44 / /home rw - nfs4 home:/ rw\n"
+        f"22 1 {os.major(device)}:{os.minor(device)} / /scratch rw shared:1 - {kind} source rw\n"
+    )
+    turns = Turns(device)
+
+    with turns.held():
+        assert is_hosted(device) == takes_turns
 
 
 def test_garbled_host_is_passed_over(device):

@@ -38,13 +38,14 @@ class Transfers:
 
 
 def _turns_since_overlap(events):
-    """At the start of each transfer."""
+    """At the start of each transfer. A process's last two may run into the next one's turn."""
     inside, turns = Counter(), []
     for pid, begins in events:
         inside[pid] = max(0, inside[pid] + (1 if begins else -1))
-        if len(+inside) > 1:
+        busy = [each for each, count in inside.items() if count > 2]
+        if len(busy) > 1:
             turns = []
-        elif begins and turns[-1:] != [pid]:
+        elif begins and busy == [pid] and turns[-1:] != [pid]:
             turns.append(pid)
         if begins:
             yield turns

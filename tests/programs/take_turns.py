@@ -23,7 +23,7 @@ def transfer():
             os.write(fd, b"%d -\n" % os.getpid())
 
 
-threads = [threading.Thread(target=transfer) for _ in range(2)]
+threads = [threading.Thread(target=transfer) for _ in range(4)]
 for thread in threads:
     thread.start()
 for thread in threads:

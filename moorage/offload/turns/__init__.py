@@ -8,8 +8,11 @@ import threading
 import weakref
 from contextlib import AbstractContextManager
 
+from moorage.offload.turns.devices import is_remote
 from moorage.offload.turns.gate import Gate
 from moorage.offload.turns.holder import hold_turns
+
+SWITCH_VARIABLE = "MOORAGE_OFFLOAD_TURNS"
 
 
 class Turns:
@@ -43,9 +46,13 @@ class _Share:
 
     def _run(self) -> None:
         try:
-            hold_turns(self._device, self.gate, self._is_used)
+            if os.environ.get(SWITCH_VARIABLE) != "off" and not is_remote(self._device):
+                hold_turns(self._device, self.gate, self._is_used)
         finally:
             self.gate.open()
+            with _lock:
+                if _shares.get(self._device) is self:
+                    del _shares[self._device]
 
     def _is_used(self) -> bool:
         with _lock:
