@@ -15,7 +15,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import torch
 from throttled import throttled
@@ -33,20 +32,19 @@ WARM_UP_STEPS = 2
 
 def step_s(paths: list[Path], takes_turns: bool, barrier: threading.Barrier) -> float:
     """The ranks step together, as under DDP."""
-    os.environ[SWITCH_VARIABLE] = "" if takes_turns else "off"
+    # The throttled folders stand for local disks, though FUSE serves them.
+    os.environ[SWITCH_VARIABLE] = "all" if takes_turns else "off"
     torch.set_num_threads(1)
     weights = torch.nn.Parameter(torch.zeros(PARAMETERS, dtype=torch.bfloat16))
     weights.grad = torch.ones_like(weights)
     times_s = []
-    # The throttled folders stand for local disks, though FUSE serves them.
-    with mock.patch("moorage.offload.turns.is_remote", return_value=False):
-        optimizer = OffloadedAdamW([weights], paths=paths)
-        for _ in range(WARM_UP_STEPS + STEPS):
-            barrier.wait()
-            began = time.perf_counter()
-            optimizer.step()
-            barrier.wait()
-            times_s.append(time.perf_counter() - began)
+    optimizer = OffloadedAdamW([weights], paths=paths)
+    for _ in range(WARM_UP_STEPS + STEPS):
+        barrier.wait()
+        began = time.perf_counter()
+        optimizer.step()
+        barrier.wait()
+        times_s.append(time.perf_counter() - began)
     optimizer.close()
     return statistics.median(times_s[WARM_UP_STEPS:])
 

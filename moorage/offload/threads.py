@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _WATCH_S = 60
+# A signal that comes just before a wait, or goes to another thread, is handled only after it.
+_LOOK_S = 0.2
 # For the updates of a cancelled job to end. Its transfers may hang for ever.
 _UNWIND_S = 1
 
@@ -112,8 +114,11 @@ class Conductor:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _wait(self, future: futures.Future[T]) -> None:
-        while not futures.wait([future], _WATCH_S).done:
-            self._watch()
+        for looks in itertools.count(1):
+            if futures.wait([future], _LOOK_S).done:
+                return
+            if not looks % round(_WATCH_S / _LOOK_S):
+                self._watch()
 
     async def _in_turn(self, job: Callable[[], Awaitable[T]], has_ended: threading.Event) -> T:
         try:

@@ -162,6 +162,7 @@ def site_table(site: Mapping[str, object]) -> dict[str, object]:
         },
         "saves": {"default_time": "5s"},
         "containers": {"staging": "enforce"},
+        "offload": {"mode": "enforce"},
         "time_limit": {"lead": "30s", "max_continue": 1000},
     }
     return _merged(policy, site)

@@ -105,7 +105,7 @@ def test_reads_and_writes_of_both_paths_overlap(params, optimizer, disks):
 
 
 def test_state_is_spread_by_the_rates_and_moves_when_they_change(params, optimizer, paths, disks):
-    lines = {"local": Line(300), "shared": Line(75)}
+    lines = {"local": Line(80), "shared": Line(20)}
 
     def paced(way, folder):
         with lines[folder].serving(1):

@@ -150,7 +150,7 @@ def test_turn_is_kept_neither_for_few_transfers_nor_for_hung_ones(
 
 @pytest.mark.parametrize(
     ("kind", "switch", "takes_turns"),
-    [("xfs", "", True), ("lustre", "", False), ("xfs", "off", False)],
+    [("xfs", "", True), ("lustre", "", False), ("xfs", "off", False), ("lustre", "all", True)],
 )
 def test_no_turns_are_taken_on_a_network_file_system_or_when_switched_off(
     device, tmp_path, monkeypatch, kind, switch, takes_turns

@@ -1,6 +1,6 @@
 """Processes on a node take turns on a path. docs/offload-site.md has the rules.
 
-Turns only make transfers faster, so whatever goes wrong with them, the transfers go ahead.
+Turns are only advice, so whatever goes wrong with them, the transfers go ahead.
 """
 
 import os
@@ -46,7 +46,8 @@ class _Share:
 
     def _run(self) -> None:
         try:
-            if os.environ.get(SWITCH_VARIABLE) != "off" and not is_remote(self._device):
+            switch = os.environ.get(SWITCH_VARIABLE)
+            if switch == "all" or (switch != "off" and not is_remote(self._device)):
                 hold_turns(self._device, self.gate, self._is_used)
         finally:
             self.gate.open()
