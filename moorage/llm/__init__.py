@@ -1,0 +1,1 @@
+"""Tools for jobs that serve language models with vLLM."""

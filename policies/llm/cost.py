@@ -1,0 +1,13 @@
+"""How long a step of the engine takes."""
+
+from typing import NamedTuple
+
+
+class StepCost(NamedTuple):
+    # Whatever the batch: mostly reading the weights.
+    step_s: float = 7e-3
+    # For each token that is computed, of a prompt or an answer.
+    token_s: float = 25e-6
+
+    def of(self, tokens: float, steps: float = 1) -> float:
+        return self.step_s * steps + self.token_s * tokens
