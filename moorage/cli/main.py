@@ -31,6 +31,7 @@ _MODULES = {
     "daemon": "daemon",
     "config": "config",
     "image": "image",
+    "llm": "llm",
 }
 
 

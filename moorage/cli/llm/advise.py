@@ -1,0 +1,6 @@
+"""`moorage llm advise`."""
+
+
+def advise() -> None:
+    """Not built yet."""
+    raise NotImplementedError

@@ -1,0 +1,6 @@
+"""`moorage llm profile`."""
+
+
+def profile() -> None:
+    """Not built yet."""
+    raise NotImplementedError

@@ -1,0 +1,6 @@
+"""`moorage llm replay`."""
+
+
+def replay() -> None:
+    """Not built yet."""
+    raise NotImplementedError
