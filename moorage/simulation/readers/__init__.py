@@ -8,8 +8,9 @@ from functools import partial
 from typing import IO
 
 from moorage.errors import BadInputError
-from moorage.simulation.readers import header, sacct_json, source, swf, table
+from moorage.simulation.readers import header, sacct_json, swf, table
 from moorage.simulation.trace import UNREADABLE, Trace
+from moorage.tables import source
 from moorage.units import printable
 
 # Titles, warnings and SWF's comments end well before this line.
@@ -44,6 +45,8 @@ def read_trace(
             trace = _read(text, lines, hints or Hints())
         if not trace and UNREADABLE in trace.skipped:
             raise BadInputError(f"no job can be read; {trace.first_skipped[UNREADABLE]}")
+    except source.TooLargeError as error:
+        raise BadInputError(f"{printable(name)}: {error}, or raise --max-input") from None
     except BadInputError as error:
         raise BadInputError(f"{printable(name)}: {error}") from None
     return trace

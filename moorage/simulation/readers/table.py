@@ -13,8 +13,8 @@ from functools import partial
 from moorage.errors import BadInputError
 from moorage.simulation.readers import columns, parsable
 from moorage.simulation.readers.header import BLANKS, USUAL_DELIMITERS, Header
-from moorage.simulation.readers.values import AmbiguousError, Spelling
 from moorage.simulation.trace import EPOCH_ABOVE, LABELS, UNKNOWN, UNREADABLE, Collector, Trace
+from moorage.tables.values import AmbiguousError, Spelling
 from moorage.units import printable
 
 Lines = Callable[[], Iterable[str]]

@@ -29,6 +29,10 @@ _OTHER_FORMATS = {
 }
 
 
+class TooLargeError(BadInputError):
+    """A reader that has a flag for the limit names it."""
+
+
 @contextmanager
 def open_text(path: str, max_bytes: int) -> Iterator[tuple[IO[str], int]]:
     """Seekable text with plain newlines, and its size in bytes. `-` is standard input."""
@@ -67,7 +71,7 @@ def lines(
     read = told = 0
     while line := text.readline(_MAX_LINE):
         if len(line) == _MAX_LINE:
-            raise BadInputError(f"it has a line of over {_MAX_LINE:,} characters; is it a job log?")
+            raise BadInputError(f"it has a line of over {_MAX_LINE:,} characters; is it a log?")
         read += len(line)
         if progress and read > told + _CHUNK:
             progress(read / size_bytes)
@@ -91,8 +95,7 @@ def _chunks(file: IO[bytes], max_bytes: int, when: str) -> Iterator[bytes]:
         yield chunk
 
 
-def _too_large(max_bytes: int, when: str) -> BadInputError:
-    return BadInputError(
-        f"it is over {max_bytes:,} bytes{when}; export a shorter period or fewer columns, "
-        "or raise --max-input"
+def _too_large(max_bytes: int, when: str) -> TooLargeError:
+    return TooLargeError(
+        f"it is over {max_bytes:,} bytes{when}; export a shorter period or fewer columns"
     )

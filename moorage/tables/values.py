@@ -11,7 +11,6 @@ from datetime import UTC, datetime
 from functools import lru_cache
 
 from moorage.errors import BadInputError
-from moorage.simulation.trace import UNKNOWN
 from moorage.units import UNIT_S, printable
 
 _NO_VALUE = frozenset({
@@ -85,7 +84,7 @@ class Spelling:
         if text.isdecimal():
             return float(text)
         if text.lower() in _NO_VALUE:
-            return UNKNOWN
+            return math.nan
         text = _GROUPING.sub("", text)
         marks = self.decimal or ".,"
         either = self.decimal is None and _EITHER_MARK.fullmatch(text)

@@ -1,0 +1,139 @@
+import gzip
+import json
+
+import msgspec
+import numpy as np
+import pytest
+
+from moorage.errors import BadInputError
+from moorage.llm import record, traffic
+from tests.support import public_data
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, **options):
+        path = tmp_path / "trace"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return traffic.load(str(path), **options)
+
+    return load
+
+
+def lines(*objects):
+    return "".join(json.dumps(each) + "\n" for each in objects)
+
+
+def rows(requests):
+    times = [None] * len(requests) if requests.arrived_s is None else requests.arrived_s.round(3)
+    return list(zip(requests.prompt_tokens, requests.output_tokens, times, strict=True))
+
+
+AZURE = (
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+    "2023-11-16 18:15:46.6805900,1374,44\n2023-11-16 18:15:48.1805900,396,1000\n"
+)
+TIMED = {
+    "azure": AZURE,
+    "gzip": gzip.compress(AZURE.encode()),
+    "utf-16": AZURE.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "burstgpt": "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+    "5,ChatGPT,1374,44,1418,API log\n6.5,GPT-4,396,1000,1396,API log\n",
+    "vidur, unsorted": "arrived_at,num_prefill_tokens,num_decode_tokens\n"
+    "1.5,396.0,1000.0\n0.0,1374.0,44.0\n",
+    "a German sheet": "Anfragen\n\ntime (s);Prompt Tokens;Output Tokens;\n"
+    "0,25;1.374;44;\n;;;\n1,75;396;1.000;\n",
+    "one day of either order": "time,input_len,output_len\n"
+    "01/02/2024 10:00:00,1374,44\n01/02/2024 10:00:01.5,396,1000\n",
+    "prompts with line breaks": 'arrival_ms,text,isl,osl\n0,"a,\nb",1374,44\n1500,c,396,1000\n',
+    "mooncake": lines(
+        {"timestamp": 0, "input_length": 1374, "output_length": 44, "hash_ids": [0]},
+        {"timestamp": 1500, "input_length": 396, "output_length": 1000, "hash_ids": [1]},
+    ),
+    "openai": lines(
+        {"created": 1700000000, "usage": {"prompt_tokens": 1374, "completion_tokens": 44}},
+        {"response": {"body": {"created_at": 1700000001.5,
+                               "usage": {"input_tokens": 396, "output_tokens": 1000}}}},
+    ),
+    "vllm bench": json.dumps(
+        {"date": "x", "input_lens": [1374, 396], "output_lens": [44, 1000], "start_times": [7, 8.5]}
+    ),
+    "a list": json.dumps(
+        [{"ts": 0, "isl": 1374, "osl": 44}, {"ts": "1.5", "isl": "396", "osl": 1000}], indent=1
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("form", TIMED)
+def test_each_format_gives_the_same_requests(load, form):
+    requests = load(TIMED[form])
+    assert rows(requests) == [(1374, 44, 0), (396, 1000, 1.5)]
+    assert not requests.skipped
+
+
+def test_a_record_gives_its_requests_in_the_order_of_arrival_across_runs(load):
+    def finished(arrived_s, prompt):
+        return msgspec.to_builtins(record.Finished(arrived_s, 9, prompt, 5, 99, "stop"))
+
+    step = msgspec.to_builtins(record.Step(1, 1, prefill_tokens=7, decode_tokens=3))
+    first, second = ({"kind": "run", "started": started} for started in (1000, 1100))
+    text = lines(first, step, finished(3, 20), finished(1, 10), second, finished(2, 30))
+    requests = load(text + '{"kind": "st')
+    assert rows(requests) == [(10, 5, 0), (20, 5, 2), (30, 5, 101)]
+    assert requests.skipped == {"not a JSON object": 1}
+
+
+def test_bad_rows_are_counted_by_reason_and_count_takes_the_first_good_ones(load):
+    text = "prompt_tokens,output_tokens\n5,0\n1,2\nx,3\n4,\n-1,4\n2.5,1\n9\n3,4\n5,6\n7,0\n"
+    requests = load(text, count=2)
+    assert rows(requests) == [(1, 2, None), (3, 4, None)]
+    assert sum(requests.skipped.values()) == 7
+    assert requests.remarks()[0] == "Skipped 2 rows of trace: no output, first at line 2."
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "it is empty"),
+        ("a,b\n1,2\n", "no line names columns of both lengths"),
+        ("isl,osl\n", "it has no requests"),
+        ('isl,osl\n1,"2\n3,4\n', "line 2: a quote opens"),
+        ("time,isl,osl\n01/02/2024 9:00,1,1\n01/03/2024 9:00,1,1\n", "its day or its month first"),
+        (lines({"question": "?"}, {"question": "!"}), "no lengths at line 1"),
+        ('{"total_input_tokens": 5}', "--save-detailed"),
+        ('{"input_lens": [1, 2], "output_lens": [1]}', "differ in length"),
+        ('[{"isl": 1,', "truncated"),
+        (gzip.compress(AZURE.encode())[:-9], "cut short"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(load, content, cause):
+    with pytest.raises(BadInputError, match=cause):
+        load(content)
+
+
+def test_a_misspelt_preset_lists_the_presets():
+    with pytest.raises(BadInputError, match="chat, long-prompt, reasoning"):
+        traffic.load("chatt")
+
+
+def test_a_preset_is_seeded_and_a_larger_count_only_adds_requests():
+    few, many = traffic.load("chat", count=10), traffic.load("chat", count=20)
+    assert rows(few) == rows(many)[:10] != rows(traffic.load("chat", count=10, seed=1))
+    assert few.synthetic
+
+
+def test_the_reasoning_preset_has_the_published_shares():
+    requests = traffic.load("reasoning", count=20_000)
+    assert np.mean(requests.output_tokens > 5000) == pytest.approx(0.45, abs=0.01)
+    assert np.mean((requests.prompt_tokens >= 50) & (requests.prompt_tokens <= 150)) > 0.7
+
+
+@pytest.mark.parametrize(
+    ("preset", "file", "count"),
+    [("chat", "azure2023_conv.csv", 19_366), ("long-prompt", "arxiv_summarization.csv", 28_257)],
+)
+def test_a_preset_has_the_mean_lengths_of_its_public_trace(preset, file, count):
+    real, drawn = traffic.load(str(public_data(f"llm/{file}"))), traffic.load(preset, count=count)
+    assert (len(real), real.skipped) == (count, {})
+    assert drawn.prompt_tokens.mean() == pytest.approx(real.prompt_tokens.mean(), rel=0.1)
+    assert drawn.output_tokens.mean() == pytest.approx(real.output_tokens.mean(), rel=0.1)
