@@ -81,4 +81,22 @@ class Finished(msgspec.Struct, tag_field="kind", tag="request", omit_defaults=Tr
     preemptions: int = 0
 
 
-Line = Run | Step | Finished
+class Held(msgspec.Struct, tag_field="kind", tag="held"):
+    """Why a request that fitted was made to wait, or under `observe` would have been."""
+
+    at_s: float
+    tokens: int
+    # The chance of its being preempted, had it started.
+    risk: float
+    # What starting was expected to gain, and to cost.
+    gain_s: float
+    recompute_s: float
+
+
+class Gap(msgspec.Struct, tag_field="kind", tag="gap"):
+    """So many lines are missing here, since the disk was full or stalled."""
+
+    lines: int
+
+
+Line = Run | Step | Finished | Held | Gap

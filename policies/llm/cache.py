@@ -31,6 +31,14 @@ class Cache(NamedTuple):
             held += blocks
         return held
 
+    def mean_blocks_for(self, tokens: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The same on average over a block, and so without steps."""
+        held = np.zeros_like(tokens)
+        for block_tokens, window in self.groups:
+            kept = tokens if window is None else np.minimum(tokens, window)
+            held += (kept - 1) / block_tokens + (1 if window else 0.5 + 0.5 / block_tokens)
+        return held
+
     def concurrency(self, tokens: int) -> float:
         """How many requests of that length fit."""
         return self.blocks / int(self.blocks_for(tokens))
