@@ -1,6 +1,5 @@
 """`moorage simulate`: a job log replayed under each policy."""
 
-import os
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 from moorage.cli import trace as logs
 from moorage.cli.output import JsonFlag, print_json, print_table
 from moorage.cli.progress import progress
+from moorage.cli.report import check_writable, write
 from moorage.errors import BadInputError
 from moorage.units import printable
 
@@ -106,7 +106,7 @@ def simulate(
 
     def read() -> "Trace":
         if report is not None:
-            _check_writable(report, file)
+            check_writable(report, [file] if file else [], "log")
         if file is None and any((columns, dates, decimal, cpus_per_node)):
             raise BadInputError("an option says how to read a log, but no log is named")
         if file is None:
@@ -128,7 +128,7 @@ def simulate(
     if report is not None:
         from moorage.simulation.report import page
 
-        _write(report, page(name, log, done))
+        write(report, page(name, log, done))
         if not as_json:
             print(f"\nThe report is in {printable(str(report))}.")
 
@@ -142,41 +142,6 @@ def _policies(given: Sequence[str], for_report: bool) -> list[str]:
     # The report's headline compares these two.
     names |= {SLURM, MOORAGE} if for_report else set()
     return [name for name in POLICIES if name in names]
-
-
-def _check_writable(report: Path, file: str | None) -> None:
-    """Before the replays, which may take minutes."""
-    fault = None
-    if os.path.isdir(report):
-        fault = "that is a folder; name a file"
-    elif not os.path.isdir(report.parent):
-        fault = "its folder does not exist"
-    elif not os.access(report if os.path.exists(report) else report.parent, os.W_OK):
-        fault = "it cannot be written"
-    elif os.path.isfile(report) and os.path.getsize(report) and not _is_page(report):
-        # As when the log is named straight after --report.
-        fault = "that file exists and is no web page, so it is left alone; name another"
-    elif file and os.path.realpath(file) == os.path.realpath(report):
-        fault = "that is the log; name another file"
-    if fault:
-        raise BadInputError(f"--report={printable(str(report))}: {fault}")
-
-
-def _is_page(path: Path) -> bool:
-    if path.suffix.lower() in (".html", ".htm"):
-        return True
-    try:
-        with path.open("rb") as file:
-            return file.read(14).lower() == b"<!doctype html"
-    except OSError:
-        return False
-
-
-def _write(report: Path, html: str) -> None:
-    try:
-        report.write_text(html, encoding="utf-8")
-    except OSError as error:
-        raise BadInputError(f"--report={printable(str(report))}: {error.strerror}") from None
 
 
 def _run_json(run: "Run") -> dict[str, object]:

@@ -1,61 +1,43 @@
 """The report: one HTML page that needs no script, no network and no other file."""
 
 from collections.abc import Sequence
-from importlib import resources
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
-from moorage import __version__
+from moorage.pages import card, document, section
+from moorage.pages.markup import Child, legend, table, tag
 from moorage.simulation import assumptions, wording
 from moorage.simulation.report import curve, timeline
-from moorage.simulation.report.markup import Child, legend, table, tag
 from moorage.simulation.rivals import MOORAGE, NONE, POLICIES, SLURM
 from moorage.simulation.study import Run, Study
 from moorage.simulation.trace import Trace, format_span
 from moorage.simulation.wording import amount, met, percent, roughly
 from moorage.units import format_count, printable
 
-_NO_FETCHING = "default-src 'none'; style-src 'unsafe-inline'"
-
 
 def page(name: str, trace: Trace, study: Study) -> str:
     """The study has Slurm's default order and Moorage among its policies."""
     name, run = printable(name, 120), study.runs[0]
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_NO_FETCHING),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"Moorage: a replay of {name}"),
-        tag("style", resources.files(__name__).joinpath("report.css").read_text("utf-8")),
-    )
     story: list[Child] = [
         tag("p", "Every urgent job found idle nodes, or no job could be evicted.")
     ]
     if study.story:
         story = timeline.section(study.story, run.scenario)
     waiting = "Given longer, more victims can save and more jobs end by themselves."
-    body = tag(
-        "main",
+    return document(
+        f"a replay of {name}",
+        "moorage simulate",
+        __name__,
         _headline(name, trace, run),
-        _section("The policies side by side", *_policies(trace, run)),
-        _section(
+        section("The policies side by side", *_policies(trace, run)),
+        section(
             "Delay against loss",
             tag("p", f"{waiting} Each dot is a replay of the whole log with another deadline."),
             curve.chart(study),
         ),
-        _section("One hand-over", *story),
-        _section("Other scenarios", *_sweep(study.runs)) if len(study.runs) > 1 else None,
-        _section("What was assumed", *_assumptions(trace, run)),
-        tag(
-            "footer", f"Made by Moorage {__version__}, with ", tag("code", "moorage simulate"), "."
-        ),
+        section("One hand-over", *story),
+        section("Other scenarios", *_sweep(study.runs)) if len(study.runs) > 1 else None,
+        section("What was assumed", *_assumptions(trace, run)),
     )
-    html = tag("html", head, tag("body", body), lang="en")
-    return f"<!doctype html>\n{tostring(html, 'unicode', method='html')}\n"
-
-
-def _section(title: str, *children: Child) -> Element:
-    return tag("section", tag("h2", title), *children)
 
 
 def _headline(name: str, trace: Trace, run: Run) -> Element:
@@ -81,9 +63,6 @@ def _headline(name: str, trace: Trace, run: Run) -> Element:
         )
         if (share := hours / ours.useful_node_hours) >= 0.0005:
             lead += f" The difference is {share:.1%} of all the work that was done."
-
-    def card(what: str, figure: str, beside: str) -> Element:
-        return tag("div", tag("dt", what), tag("dd", figure), tag("dd.beside", beside))
 
     cards = tag(
         "dl.cards",

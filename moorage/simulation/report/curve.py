@@ -1,10 +1,10 @@
 """The chart of delay against loss."""
 
-import math
 from xml.etree.ElementTree import Element
 
+from moorage.pages import axes
+from moorage.pages.markup import tag
 from moorage.simulation.assumptions import say_time
-from moorage.simulation.report.markup import tag
 from moorage.simulation.rivals import MOORAGE, POLICIES, SLURM, YOUNGEST
 from moorage.simulation.study import Study
 from moorage.simulation.trace import format_span
@@ -24,7 +24,7 @@ def chart(study: Study) -> Element:
     # Slurm kills at once, whatever the deadline.
     flat = {p: dict.fromkeys(ours, run.figures[p]) for p in (SLURM, YOUNGEST) if p in run.figures}
     lines = {**flat, **study.curves}
-    ticks = _ticks(max(f.lost_node_hours for line in lines.values() for f in line.values()))
+    ticks = axes.ticks(max(f.lost_node_hours for line in lines.values() for f in line.values()))
 
     def y(lost: float) -> float:
         return _BOTTOM - (_BOTTOM - _TOP) * lost / ticks[-1]
@@ -61,14 +61,6 @@ def chart(study: Study) -> Element:
     )
     box = f"0 0 {_WIDTH} {_HEIGHT - 18}"
     return tag("div.scrolls", tag("svg", *marks, viewBox=box, role="img", aria_label=said))
-
-
-def _ticks(most: float) -> list[float]:
-    """Round numbers from zero to past it."""
-    most = most or 1
-    decade = 10 ** math.floor(math.log10(most / 5))
-    step = next(decade * times for times in (1, 2, 5, 10) if most / (decade * times) <= 5)
-    return [step * count for count in range(math.ceil(most / step) + 1)]
 
 
 def _apart(wanted: dict[str, float]) -> dict[str, float]:

@@ -4,11 +4,11 @@ import time
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
+from moorage.pages.markup import Child, legend, table, tag
 from moorage.policies.clearing import SAVE
 from moorage.policies.preemption import KILL
 from moorage.simulation.assumptions import say_time
 from moorage.simulation.evictions import ENDED
-from moorage.simulation.report.markup import Child, legend, table, tag
 from moorage.simulation.rivals import MOORAGE, POLICIES, SLURM
 from moorage.simulation.scenario import Scenario
 from moorage.simulation.story import Part, Story
