@@ -1,0 +1,1 @@
+"""Profiles a server from its record: what it did, what bounds it, and what would help."""
