@@ -141,5 +141,6 @@ def measure(all_reduces: Path, draws: int = DRAWS) -> dict[str, object]:
         "winners_fitted": links,
         "winners_assumed": {k: v for k, v in fitted._asdict().items() if k not in links},
         "winners_lost_by_one_constant": {change: m for change, m in one_changed.items() if m},
+        "winners_lost_without_launches_and_host": lost(fitted._replace(kernel_s=0, host_s=0)),
         "winners_kept_in_random_draws": float(np.mean([not lost(Rates(*each)) for each in drawn])),
     }

@@ -9,7 +9,15 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from benchmarks.serving_advice_models import LLAMA_8B, LLAMA_70B, LLAMA_405B, MODELS, QWEN_32B, text
+from benchmarks.serving_advice_models import (
+    DEEPSEEK_R1,
+    LLAMA_8B,
+    LLAMA_70B,
+    LLAMA_405B,
+    MODELS,
+    QWEN_32B,
+    text,
+)
 from moorage.cli.main import application
 from moorage.errors import BadInputError
 from moorage.llm.advice.memory import CONTEXT_BYTES
@@ -157,6 +165,18 @@ def test_a_replica_of_two_nodes_starts_on_both_and_a_folders_name_stays_text():
         [*plain, "--nnodes", "2", "--node-rank", "1", "--master-addr", "n1", "--headless"],
     ]
     assert not os.path.exists("owned")
+    assert advise(saved(SMALL, "\x1b[2J\udcff"))["vllm"].startswith("vllm serve MODEL ")
+
+
+def test_a_layout_that_is_nearly_as_fast_and_much_quicker_for_each_request_is_pointed_out():
+    notes = advise(DEEPSEEK_R1, "--gpu H200 --gpus 8 --traffic reasoning")["notes"]
+    assert notes[0].startswith("dp 1, tp 4, pp 2 serves")
+
+
+def test_a_fit_that_later_releases_would_not_start_is_said():
+    flags = "--gpus 2 --max-model-len 20000"
+    assert "the first layout would not start" in run(LLAMA_70B, flags)
+    assert advise(LLAMA_70B, f"{flags} --gpu-memory-utilization 0.9 --vllm-version 0.32", status=1)
 
 
 def test_a_trace_sets_the_lengths_and_what_it_loses_is_said():

@@ -91,6 +91,10 @@ def test_bad_rows_are_counted_by_reason_and_count_takes_the_first_good_ones(load
     assert requests.remarks()[0] == "Skipped 2 rows of trace: no output, first at line 2."
 
 
+def test_a_sheets_total_is_no_request(load):
+    assert rows(load("id,isl,osl\na,5,6\nTotal,5,6\n")) == [(5, 6, None)]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

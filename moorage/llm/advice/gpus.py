@@ -135,11 +135,14 @@ def _traits(name: str) -> tuple[str, str, str]:
 
 def _matching(name: str) -> list[Gpu]:
     chip, size, form = _traits(name)
-    if (chip, size) == ("gh200", "480"):
+    if chip == "gh200" and size in ("120", "480"):
         # That is the CPU's memory.
         size = "96"
     kinds = [(gpu, *_traits(gpu.name)) for gpu in GPUS]
-    kinds = [kind for kind in kinds if kind[1] == chip and size in ("", kind[2])]
+    kinds = [kind for kind in kinds if kind[1] == chip]
+    if size:
+        # Sites also name a GPU by what it reports, such as 46 for 48.
+        kinds = [kind for kind in kinds if abs(int(size) / int(kind[2]) - 1) < 0.08]
     if form.startswith(("sxm", "nvlink")):
         return [gpu for gpu, *_ in kinds if gpu.link_gb_s > _PCIE_5]
     if form == "pcie":

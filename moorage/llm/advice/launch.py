@@ -12,7 +12,7 @@ SCHEDULER = "moorage.llm.Scheduler"
 # vLLM keeps a core busy for each worker, engine and API server, and each takes some gigabytes.
 _CPUS_A_GPU, _CPUS, _GIB_A_GPU = 3, 1, 16
 # Servers of one array may meet on a node.
-_PORT = "--port $((8000 + SLURM_ARRAY_TASK_ID))"
+_PORTS = ("port", 8000), ("master-port", 29501)
 
 
 class Launch(NamedTuple):
@@ -58,7 +58,8 @@ def launch(
         if value not in (None, "auto"):
             words += [f"--{name}", "auto" if value == -1 else str(value)]
     vllm = shlex.join(words)
-    script = f"{vllm} {_PORT}" if servers > 1 else vllm
+    ports = _PORTS[: 2 if nodes > 1 else 1] if servers > 1 else ()
+    script = " ".join([vllm, *(f"--{flag} $(({at} + SLURM_ARRAY_TASK_ID))" for flag, at in ports)])
     asks = [f"--array=0-{servers - 1}"] if servers > 1 else []
     asks += [f"--nodes={nodes}", "--ntasks-per-node=1"] if nodes > 1 else ["--nodes=1"]
     asks += [f"--gpu-mem={share.gib}G", "--gpu-role=infer"] if share else [f"--gres=gpu:{gpus}"]

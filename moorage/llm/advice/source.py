@@ -45,7 +45,8 @@ def find(given: str) -> Source:
         config = _with_side_file(config, path.with_name)
         if os.path.isdir(given) or any(any(path.parent.glob(f"*{end}")) for end in _WEIGHTS):
             # Not resolved: the files in the hub's cache are links to one folder of blobs.
-            return Source(config, os.path.abspath(path.parent))
+            folder = os.path.abspath(path.parent)
+            return Source(config, folder if folder.isprintable() else None)
     # A quantised copy keeps the name of the model that it was made from.
     name = "" if Fields(config).has(*KEYS) else str(config.get("_name_or_path"))
     return Source(config, name if "/" in name and _HUB_NAME.fullmatch(name) else None)
@@ -91,7 +92,7 @@ def _from_hub(name: str) -> Source:
     def optional(file: str) -> Path | None:
         try:
             return Path(hf_hub_download(name, file))
-        except (errors.EntryNotFoundError, OSError):
+        except Exception:
             return None
 
     try:
@@ -104,7 +105,8 @@ def _from_hub(name: str) -> Source:
         why = "no such file or folder, and the hub did not give it; pass its config.json instead"
     except errors.EntryNotFoundError:
         why = "it has no config.json on the hub"
-    except (OSError, ValueError) as error:
+    # Its HTTP library's errors pass through, and that library has changed between releases.
+    except Exception as error:
         why = f"no such file or folder, and the hub says: {printable(str(error).strip(), 120)}"
     else:
         return Source(_with_side_file(_read(path), optional), name)

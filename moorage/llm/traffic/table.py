@@ -21,6 +21,7 @@ _HEAD_LINES = 200
 _DELIMITERS = ",;\t| "
 # A column may hold the prompts themselves.
 _LONGEST_CELL = 1 << 26
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 
 
 class _Header(NamedTuple):
@@ -119,6 +120,9 @@ def _collect(lines: Lines, header: _Header, spelling: Spelling) -> Collector:
             continue
         if cells[prompt] == header.names[prompt].strip():
             # Files that were joined repeat it.
+            continue
+        if cells[0].lower().rstrip(":") in _SUMMARIES:
+            requests.skip("a summary", at)
             continue
         try:
             lengths = _tokens(cells[prompt], counts), _tokens(cells[output], counts)

@@ -20,6 +20,7 @@ def test_every_gpu_is_found_by_its_own_name():
         ("NVIDIA A100 80GB PCIe", "A100-80GB-PCIe"),
         ("a100-40", "A100-40GB"),
         ("a10040gb", "A100-40GB"),
+        ("l40s-46g", "L40S-48GB"),
         ("A10", "A10-24GB"),
         ("a10g", "A10G-24GB"),
         ("Tesla V100-SXM2-16GB", "V100-16GB"),
