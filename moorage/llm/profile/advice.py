@@ -108,6 +108,9 @@ def advise(
         # Of several values for one setting, the best is kept.
         if change.name not in what_ifs or what_if.gain > what_ifs[change.name].gain:
             what_ifs[change.name] = what_if
+    alone = max(what_ifs["cache_x2"].gain, what_ifs["seqs_x2"].gain, 0)
+    if what_ifs["cache_seqs_x2"].gain < alone + _WORTH:
+        del what_ifs["cache_seqs_x2"]
     return Advice("good" if check.error <= GOOD else "rough", "", check, (*what_ifs.values(),))
 
 

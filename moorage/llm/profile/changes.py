@@ -16,7 +16,7 @@ WATERMARKS = (0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.2, 0.3)
 
 
 class Change(NamedTuple):
-    # "cache", "batching" or "swap".
+    # "cache", "batching", "both" or "swap".
     kind: str
     name: str
     title: str
@@ -32,6 +32,8 @@ def changes(
     found = [_cache(run, engine, base, 2, "Twice"), _cache(run, engine, base, 4, "Four times")]
     seqs, tokens = engine.max_num_seqs, engine.max_num_batched_tokens
     found.append(_seqs(engine, "seqs_x2", "Twice the requests", 2 * seqs, "seqs" in base.limits))
+    # Lifting one limit may only bring on the other.
+    found.append(_both(found[0], _seqs(found[0].engine, "", "", 2 * seqs, "seqs" in base.limits)))
     fewer = int(_FEWER * usage.running_s / (usage.working_s or 1))
     if base.preemptions and 0 < fewer < seqs:
         found.append(_seqs(engine, "seqs_fewer", "Fewer requests", fewer, True))
@@ -65,7 +67,7 @@ def changes(
             Change(
                 "swap",
                 "swap",
-                f"Swapping at an assumed {format_size(int(swap_bytes_s))}/s",
+                f"Loading from host memory at an assumed {format_size(int(swap_bytes_s))}/s",
                 f"--kv-offloading-size {size_gib} --kv-transfer-config {_ANSWERS_TOO}",
                 # Predictive admission learns that a preemption costs little, and keeps no reserve.
                 engine._replace(
@@ -89,6 +91,11 @@ def _cache(run: Run, engine: Engine, base: Outcome, times: int, words: str) -> C
     return Change(
         "cache", f"cache_x{times}", f"{words} the cache", flags, larger, "cache" in base.limits
     )
+
+
+def _both(cache: Change, seqs: Change) -> Change:
+    title, flags = "Twice the cache and the requests a batch", f"{cache.flags} {seqs.flags}"
+    return Change("both", "cache_seqs_x2", title, flags, seqs.engine, cache.matters or seqs.matters)
 
 
 def _seqs(engine: Engine, name: str, words: str, seqs: int, matters: bool) -> Change:

@@ -1,5 +1,6 @@
 """Decodes a record's lines, and counts those that cannot be used."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -8,9 +9,12 @@ import msgspec
 from moorage.errors import BadInputError
 from moorage.llm.profile.source import OPENING, Source
 from moorage.llm.record import VERSION, Hold, Line, Run
+from moorage.units import printable
 
 _DECODER = msgspec.json.Decoder(Line)
 _KINDS = tuple(kind.__struct_config__.tag for kind in get_args(Line))
+# A later release's kinds are spelled as ours; anything else is damage.
+_A_KIND = re.compile(r"[a-z][a-z0-9_]*")
 # No count or time of a server's comes near it, and sums of such stay exact enough in floats.
 LARGEST = 1e12
 
@@ -22,6 +26,8 @@ class Lines:
         self._source = source
         self.number = self.blank = self.damaged = self.cut = 0
         self.first_damaged = 0
+        # What is wrong with the first run whose line is JSON, and not a run's.
+        self.run_fault = ""
 
     def __iter__(self) -> Iterator[Line | None]:
         # A line that breaks off was cut if a run or the file's end follows, and else damaged.
@@ -77,13 +83,15 @@ class Lines:
         kind = fields.get("kind")
         if kind == "run":
             _check_version(fields.get("version"))
-        if isinstance(kind, str) and kind not in _KINDS:
+        if isinstance(kind, str) and kind not in _KINDS and _A_KIND.fullmatch(kind):
             return None
         if isinstance(hold := fields.get("hold"), str) and hold not in get_args(Hold):
             fields["hold"] = "other"
         try:
             line: Line = msgspec.convert(fields, Line)
-        except msgspec.ValidationError:
+        except msgspec.ValidationError as error:
+            if kind == "run":
+                self.run_fault = self.run_fault or f"line {self.number:,}: {printable(str(error))}"
             self.reject(self.number)
             return None
         return line

@@ -109,6 +109,8 @@ class Reader:
                 totals = digest.tally.totals()
                 stray += totals.steps + totals.requests + totals.aborted
                 self.stray = total([self.stray, totals])
+        if not runs and lines.run_fault:
+            raise BadInputError(lines.run_fault)
         if not runs and stray:
             raise BadInputError('it has no sound line of the kind "run", which opens a record')
         if not runs and (lines.damaged or source.corrupt or lines.number > lines.cut + lines.blank):

@@ -1,6 +1,8 @@
 """The requests that are modelled: a whole run's, or its busiest stretch's if it has too many."""
 
+import random
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import numpy as np
 
@@ -12,8 +14,10 @@ from moorage.policies.llm.batching import Load, Request
 REQUESTS = 10_000
 # Clients that wait for answers ask again within this share of a request's time in the server.
 _PROMPTLY = 0.02
-# Arrivals set the pace if they go on for this share of the time.
-_THROUGHOUT = 0.9
+# A server has a backlog if it is empty for less than this share of the time,
+_EMPTY = 0.02
+# and all have arrived by this share of it, or this share of them still queue at the last arrival.
+_EARLY, _QUEUED = 0.5, 0.1
 
 
 @dataclass
@@ -45,14 +49,18 @@ class Stretch:
 
     def load(self) -> tuple[Load, str]:
         """With what sets its pace: "arrivals", "clients" or "backlog"."""
-        ordered = sorted(self.requests, key=lambda each: (each.arrived_s, each.admitted_s))
+        # A replay's requests arrive at one instant. Those that came later were preempted more,
+        # and the order of their lines, which is shortest first, must not count.
+        ordered = random.Random(0).sample(self.requests, len(self.requests))
+        ordered.sort(key=attrgetter("arrived_s", "admitted_s", "preemptions"))
         arrivals = np.array([self.arrived_s(each) for each in ordered])
         ends = np.sort([each.ended_s for each in ordered])
         clients: int | None = None
         most = int((np.arange(1, len(ends) + 1) - ends.searchsorted(arrivals, "right")).max())
-        pace = "backlog"
-        if arrivals[-1] - arrivals[0] >= _THROUGHOUT * (ends[-1] - arrivals[0]):
-            pace = "arrivals"
+        span_s, empty_s = ends[-1] - arrivals[0], np.maximum(arrivals[1:] - ends[:-1], 0).sum()
+        queued = np.mean([(each.admitted_s or 0) > arrivals[-1] for each in ordered[:-1]])
+        is_behind = arrivals[-1] - arrivals[0] <= _EARLY * span_s or queued >= _QUEUED
+        pace = "backlog" if is_behind and empty_s < _EMPTY * span_s else "arrivals"
         if 0 < most <= len(ends) - 10:
             # If never more than `most` are there, each arrival comes after one particular end.
             lags = arrivals[most:] - ends[:-most]

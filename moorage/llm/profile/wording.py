@@ -54,9 +54,9 @@ def seconds(time_s: float) -> str:
     """With three digits, since two such are compared."""
     if time_s >= 1000:
         return f"{time_s / 60:.1f} min" if time_s < 7200 else f"{time_s / 3600:.2f} h"
-    if time_s >= 0.9995 or not time_s:
-        return f"{time_s:.3g} s" if time_s < 999 else f"{time_s:.0f} s"
-    return f"{time_s * 1000:.3g} ms"
+    if time_s >= 1:
+        return f"{time_s:.{(time_s < 100) + (time_s < 10)}f} s"
+    return f"{time_s * 1000:.{int(0 < time_s < 0.1)}f} ms"
 
 
 def figure(name: str, value: float) -> str:
@@ -144,7 +144,7 @@ def evidence(found: RunProfile) -> str:
     if totals.preemptions:
         lost = (
             f"After {format_count(totals.preemptions, 'preemption')}, "
-            f"{share(verdict.recomputed_share)} of the tokens were computed a second time."
+            f"{share(verdict.recomputed_share)} of all tokens computed were recomputation."
         )
     if verdict.bound == "cache":
         waits = waited("for room in the KV cache", verdict.cache_held_share)
@@ -193,7 +193,8 @@ def answers(advice: Advice) -> list[tuple[str, str]]:
             said.append((f"{name} would help.", f"{best.change.title}: {_effect(best)}."))
         elif any(each.change.matters for each in tried):
             best = max(tried, key=lambda each: each.gain)
-            said.append((f"{name} would not help.", f"{best.change.title}: {_effect(best)}."))
+            little = "hardly" if best.gain >= 0.01 else "not"
+            said.append((f"{name} would {little} help.", f"{best.change.title}: {_effect(best)}."))
         else:
             never = {
                 "cache": "No request lacks room.",
@@ -201,6 +202,10 @@ def answers(advice: Advice) -> list[tuple[str, str]]:
                 "swap": "Nothing is recomputed.",
             }
             said.append((f"{name} would not help.", never[kind]))
+    for both in (each for each in advice.what_ifs if each.change.kind == "both"):
+        said.insert(
+            2, ("The two together would help more.", f"{both.change.title}: {_effect(both)}.")
+        )
     return said
 
 
@@ -239,7 +244,10 @@ def trust(found: RunProfile, advice: Advice) -> str:
         return f"No advice is given: {_undetermined(found.fit)}. Record a more varied load."
     worst = max(CHECKED, key=lambda name: abs(check.error_of(name)))
     if advice.trust == "good":
-        return f"The model reproduces the recorded run to within {max(check.error, 0.001):.1%}."
+        return (
+            "The model reproduces the run's working time, steps, tokens and latency to within "
+            f"{max(check.error, 0.001):.1%}."
+        )
     miss = f"the model misses the recorded run's {FIGURES[worst]} by {check.error:.0%}"
     causes = (
         "Causes include requests that had not finished when the record ended, lost lines, "
@@ -275,15 +283,17 @@ def caveats(advice: Advice) -> str:
     """What the model leaves out, for the changes that it favours."""
     notes = {
         "cache": "More cache must come from a higher --gpu-memory-utilization, a smaller "
-        "--kv-cache-dtype or more GPUs, which `moorage llm advise` sizes; a step's cost is taken "
+        "--kv-cache-dtype or more GPUs, which moorage llm advise sizes; a step's cost is taken "
         "to stay the same.",
         "batching": "Larger batches take some memory from the cache, which is not modelled.",
         "swap": "Swapping is vLLM's offload of the cache to host memory; multiply its size by the "
         "engine's GPUs. Stores are taken to be free, and loads to stall the batch.",
     }
     kinds = {each.change.kind for each in advice.what_ifs if each.helps}
-    if not any(each.helps and each.change.name.endswith("s_x2") for each in advice.what_ifs):
+    larger = ("seqs_x2", "tokens_x2")
+    if not any(each.helps and each.change.name in larger for each in advice.what_ifs):
         kinds.discard("batching")
+    kinds |= {"cache", "batching"} if "both" in kinds else set()
     return " ".join(note for kind, note in notes.items() if kind in kinds)
 
 

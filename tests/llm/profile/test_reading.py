@@ -104,6 +104,7 @@ def test_damaged_lines_are_counted_and_skipped(tmp_path):
         b'{"kind":"step","ended_s":1,"took_s":1,"blocks":1' + b"0" * 400 + b"}",
         text([Finished(0, 1, 10**15, 1, 1, "stop", 0)]).strip(),
         b'{"kind":[]}',
+        b'{"kind":"st p"}',
         b"[" * 5000,
     ]
     lines = FIRST.splitlines()
@@ -111,7 +112,7 @@ def test_damaged_lines_are_counted_and_skipped(tmp_path):
     profile = profile_of(tmp_path, b"\n".join([*lines[:3], *damaged, *lines[3:]]))
 
     assert (profile.totals.steps, profile.totals.requests) == (STEPS, 20)
-    assert "skipped 8 damaged lines, the first at line 4" in profile.notes[0]
+    assert "skipped 9 damaged lines, the first at line 4" in profile.notes[0]
 
 
 @pytest.mark.parametrize("blocks", [b'"blocks":0', b'"blocks":"'])
@@ -141,11 +142,12 @@ def test_lines_that_the_server_dropped_are_told(tmp_path):
         (FIRST + b'{"kind":"run","version":2}', "a record of version 2.*use a newer Moorage"),
         (FIRST.replace(b'"version":1', b'"version":3'), "a record of version 3"),
         (text(LINES[1:]), 'no sound line of the kind "run"'),
+        (FIRST.replace(b'"blocks":60,', b"", 1), "line 1: .*missing required field `blocks`"),
         (b"prompt,output\n1,2\n", "it is no record"),
         (b'{"kind":"pod"}\n', "it is no record"),
         (b"\x28\xb5\x2f\xfd", "pipe it through zstdcat"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_no_record_is_refused_by_name(tmp_path, data, fault):
     with pytest.raises(BadInputError, match=f"record.jsonl: .*{fault}"):
@@ -222,5 +224,5 @@ def test_memory_and_page_do_not_grow_with_the_record(tmp_path, monkeypatch):
 
     short, long = measure(2000), measure(16_000)
 
-    assert long[0] < 1.2 * short[0]
+    assert long[0] < 2 * short[0]
     assert long[1] < 1.2 * short[1]

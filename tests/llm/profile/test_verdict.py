@@ -50,6 +50,14 @@ def test_verdict_names_the_limit_and_only_lifting_it_helps(
     assert helpful(found) == helps
 
 
+def test_two_limits_that_meet_are_lifted_together(tmp_path):
+    traffic = requests(64, prompts=(295, 300), outputs=(15, 20))
+
+    found = profile_of(tmp_path, serve(traffic, run_with(blocks=85, max_num_seqs=4))).main
+
+    assert helpful(found) == {"cache_seqs_x2"}
+
+
 def test_full_cache_of_a_busy_minute_is_not_hidden_by_an_idle_hour(tmp_path):
     found = profile_of(tmp_path, serve([*requests(60), (3600, 10, 10)])).main
 
@@ -86,6 +94,14 @@ def test_server_paced_by_arrivals_is_promised_latency_and_no_throughput(tmp_path
     assert {each.throughput_ratio for each in found.advice.what_ifs} == {None}
     assert what_ifs(found)["cache_x2"].helps
     assert "throughput" not in str(wording.answers(found.advice))
+
+
+def test_requests_that_came_at_one_instant_are_not_modelled_shortest_first(tmp_path):
+    lines = serve(requests(24, prompts=(5, 20), outputs=(50, 900)))
+
+    check = profile_of(tmp_path, lines).main.advice.check
+
+    assert abs(check.error_of("latency_s")) < 0.1
 
 
 def test_swapping_helps_where_tokens_are_dear_and_the_link_is_fast(tmp_path):

@@ -97,9 +97,9 @@ def _waiting(found: RunProfile, series: Series) -> list[Child]:
     meanings = {hold: f"{wording.HOLDS[hold]}: {wording.share(shares[hold])}" for hold in layers}
     frame = _over_time(series, linear("requests waiting", _top(layers)), layers)
     return [
-        frame.svg("Requests waiting, by the reason, over time"),
         legend(**meanings),
-        tag("p.note", "The reason is that of the queue's head, with its share of working time."),
+        frame.svg("Requests waiting, by the reason, over time"),
+        tag("p.note", "The colour says why the queue's head waits. Shares are of working time."),
     ]
 
 
