@@ -40,6 +40,7 @@ class Interleaver:
         self._all_stagings = [Staging(capacity) for _ in range(host.lanes.count + _SPARE_STAGINGS)]
         self._speeds: Speeds | None = None
         self._workspace: Workspace | None = None
+        self._steps = 0
         # Of the last step.
         self.on_device = self.subgroups = 0
 
@@ -58,12 +59,17 @@ class Interleaver:
             planes = max(len(update.home.kind.names) for update in updates)
             self._workspace = Workspace.borrow(self._device, kind.device, self._capacity, planes)
         self._device.follow_job()
-        if self._workspace and not self._speeds:
+        self._steps += 1
+        # Steps tell nothing of a device that they do not use, and one trial may have been unlucky.
+        is_in_doubt = not self.on_device and self._steps.bit_count() == 1
+        if self._workspace and (not self._speeds or (is_in_doubt and self._speeds.are_bits_equal)):
             self._calibrate(self._workspace)
         self._stagings = _queue_of(self._all_stagings)
         self._buffers = _queue_of(self._workspace.buffers if self._workspace else [])
         self._host_times: list[float] = []
         self._device_times: list[float] = []
+        # Up, and down.
+        self._page_times: tuple[list[float], list[float]] = [], []
 
     def assign(self, tasks: list[Task]) -> list[bool]:
         """For each, in the order in which they will come, whether the device updates it."""
@@ -111,6 +117,8 @@ class Interleaver:
             self._speeds = speeds._replace(
                 host_s=statistics.fmean(self._host_times or [speeds.host_s]),
                 device_s=statistics.fmean(self._device_times or [speeds.device_s]),
+                # The quickest, since the others also waited for the CPU's transfers.
+                page_s=max(min(each or [speeds.page_s]) for each in self._page_times),
             )
 
     async def end(self) -> None:
@@ -142,14 +150,20 @@ class Interleaver:
             torch.empty((self._capacity,), dtype=torch.float32, device=self._kind.device)
 
     def _send_up(self, pairs: list[Pair]) -> None:
-        # A page at a time, so that the CPU's small transfers need not wait for all.
+        # A page at a time, and after the CPU's small transfers, without which it would idle.
         for pair in pairs:
             self._device.pin(pair[1])
+            self._lanes["weights"].let_pass()
+            began = time.perf_counter()
             self._device.upload([pair])
+            self._page_times[0].append(time.perf_counter() - began)
 
     def _bring_down(self, pairs: list[Pair]) -> None:
         for there, here in pairs:
+            self._lanes["gradients"].let_pass()
+            began = time.perf_counter()
             self._device.download([(here, there)])
+            self._page_times[1].append(time.perf_counter() - began)
 
     def _compute(self, parts: list[Part], planes: Planes) -> float:
         assert self._workspace

@@ -43,6 +43,11 @@ class Lanes:
     async def run(self, call: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self.submit(call, *arguments))
 
+    def let_pass(self) -> None:
+        """Blocks until the calls so far have ended."""
+        if waiting := self._unfinished.copy():
+            futures.wait(waiting)
+
     async def drain(self) -> None:
         """A call that had begun goes on after its caller was cancelled."""
         running = map(asyncio.wrap_future, self._unfinished.copy())

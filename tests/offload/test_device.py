@@ -133,6 +133,19 @@ def test_the_split_follows_the_speeds(offloaded, link_bytes_per_s, host_per_s, l
     assert least <= share(optimizer) <= most
 
 
+@pytest.mark.parametrize("slowed", [50, 400])
+def test_a_link_that_was_busy_at_the_first_step_is_measured_again(offloaded, slowed):
+    params = parameters(torch.bfloat16, [PAGE_BYTES * 2])
+    with attached(Emulated(2e8 / slowed), 2e5) as emulated:
+        optimizer = offloaded(params)
+        train(optimizer, params, 1)
+        before = interleaver(optimizer)._speeds.page_s
+        emulated.up.per_s = emulated.down.per_s = math.inf
+        train(optimizer, params, [1, 2])
+    assert interleaver(optimizer)._speeds.page_s < before / 2
+    assert share(optimizer) > 0.6
+
+
 def test_each_step_takes_only_the_memory_that_is_free_and_gives_it_back(offloaded, monkeypatch):
     params, taken, empty = parameters(torch.bfloat16, WHOLE), [], torch.empty
 
