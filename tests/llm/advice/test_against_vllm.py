@@ -1,6 +1,5 @@
 """What the advice assumes of vLLM, against vLLM's own code."""
 
-import importlib.util
 import json
 import shlex
 
@@ -10,20 +9,11 @@ from benchmarks.serving_advice_models import LLAMA_8B, LLAMA_405B, MODELS, QWEN_
 from moorage.llm import traffic
 from moorage.llm.advice import answer, capacity, engine
 from moorage.llm.advice.architecture import read
-from moorage.llm.replay.loading import load_vllm
 from moorage.llm.replay.server import Server
 from tests.llm.advice.asking import judged
-from tests.support import require
 
-pytestmark = pytest.mark.thorough
+pytestmark = [pytest.mark.thorough, pytest.mark.xdist_group("vllm")]
 LATER = {"version": (0, 32), "max_model_len": 65_536}
-
-
-@pytest.fixture(scope="module")
-def vllm():
-    require(importlib.util.find_spec("vllm"), "vLLM")
-    load_vllm()
-    return importlib.import_module("vllm")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Drives vLLM's own scheduler with a trace, in modelled time and without a model."""

@@ -1,0 +1,1 @@
+"""The class for vLLM's `--scheduler-cls`, which leaves all but admission to vLLM."""

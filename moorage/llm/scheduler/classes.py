@@ -1,0 +1,96 @@
+"""vLLM's schedulers, with hooks. All that the hooks can change is when a request starts."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler as StockAsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler as StockScheduler
+from vllm.v1.request import RequestStatus
+
+from moorage.errors import MoorageError
+from moorage.llm.scheduler.settings import Settings
+from moorage.llm.scheduler.support import log
+from moorage.llm.scheduler.watch import Watch
+
+
+class Scheduler(StockScheduler):  # type: ignore[misc]
+    """For `--scheduler-cls moorage.llm.Scheduler`; asynchronous where vLLM's own would be."""
+
+    def __new__(cls, vllm_config: Any, *_: Any, **__: Any) -> "Scheduler":
+        is_async = cls is Scheduler and vllm_config.scheduler_config.async_scheduling
+        return object.__new__(_AsyncScheduler if is_async else cls)
+
+    def __init__(
+        self, vllm_config: Any, *args: Any, _settings: Settings | None = None, **options: Any
+    ) -> None:
+        if getattr(vllm_config, "diffusion_config", None) is not None:
+            raise MoorageError("a diffusion model needs vLLM's own scheduler: drop --scheduler-cls")
+        settings = _settings or Settings.from_environment()
+        super().__init__(vllm_config, *args, **options)
+        self._watch: Watch | None = None
+        try:
+            self._watch = Watch(self, settings)
+        except MoorageError:
+            raise
+        except Exception:
+            self._step_aside()
+        self._allocate = self.kv_cache_manager.allocate_slots
+
+    def add_request(self, request: Any) -> None:
+        self._tell(Watch.arrive, request)
+        super().add_request(request)
+
+    def schedule(self, *args: Any, **options: Any) -> Any:
+        self._tell(Watch.before_scheduling)
+        # vLLM has no hook for admission, but takes a refused allocation as "wait".
+        is_anyone_waiting = self.get_request_counts()[1]
+        allocate = self._allocate_if_admitted if is_anyone_waiting else self._allocate
+        self.kv_cache_manager.allocate_slots = allocate
+        batch = super().schedule(*args, **options)
+        self._tell(Watch.scheduled, batch)
+        return batch
+
+    def update_from_output(self, scheduler_output: Any, *args: Any, **options: Any) -> Any:
+        outputs = super().update_from_output(scheduler_output, *args, **options)
+        self._tell(Watch.stepped, scheduler_output, outputs)
+        return outputs
+
+    def shutdown(self) -> None:
+        self._tell(Watch.close)
+        super().shutdown()
+
+    def _preempt_request(self, request: Any, *args: Any, **options: Any) -> Any:
+        self._tell(Watch.preempt, request)
+        return super()._preempt_request(request, *args, **options)
+
+    def _free_request(self, request: Any, *args: Any, **options: Any) -> Any:
+        self._tell(Watch.leave, request)
+        return super()._free_request(request, *args, **options)
+
+    def _allocate_if_admitted(self, request: Any, *args: Any, **options: Any) -> Any:
+        if request.status is RequestStatus.RUNNING:
+            return self._allocate(request, *args, **options)
+        if self._tell(Watch.holds, request, options.get("new_computed_blocks")):
+            return None
+        blocks = self._allocate(request, *args, **options)
+        if blocks is None:
+            self._tell(Watch.refuse)
+        else:
+            found = "num_new_computed_tokens", "num_external_computed_tokens"
+            self._tell(Watch.admit, request, sum(options.get(name, 0) for name in found))
+        return blocks
+
+    def _tell(self, event: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return self._watch and event(self._watch, *args)
+        except Exception:
+            self._step_aside()
+            return None
+
+    def _step_aside(self) -> None:
+        log.exception("moorage: the scheduler failed; vLLM's own goes on, without a record")
+        self._watch = None
+
+
+class _AsyncScheduler(Scheduler, StockAsyncScheduler):  # type: ignore[misc]
+    pass

@@ -1,0 +1,76 @@
+"""Decides, when vLLM is about to start a request, whether it had better wait."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from moorage.llm.record import Run
+from moorage.llm.scheduler.forecast import Forecast
+from moorage.policies.llm.admission import Verdict, judge
+
+# Until a request leaves, the outlook changes slowly.
+_HOLD_STEPS = 16
+# Only priorities let others pass a request that is held. After so many it is held no more.
+_MOST_PASSES = 8
+
+
+@dataclass(slots=True)
+class _Hold:
+    verdict: Verdict
+    # The counts at its first verdict, and at its latest.
+    admissions: int
+    departures: int = 0
+    steps: int = 0
+
+
+class Gate:
+    def __init__(self, scheduler: Any, run: Run) -> None:
+        self.forecast = Forecast(run)
+        self._scheduler, self._cache = scheduler, run.cache
+        self._has_priorities = scheduler.scheduler_config.policy == "priority"
+        self._holds: dict[str, _Hold] = {}
+        self._admissions = self._departures = self.steps = 0
+
+    def is_held(self, request: Any) -> bool:
+        return request.request_id in self._holds
+
+    def objection(self, request: Any, hits: Any, prefilling: dict[str, Any]) -> Verdict | None:
+        """`hits` are its blocks that the prefix cache has."""
+        hold, running = self._holds.get(request.request_id), self._scheduler.running
+        is_exempt = (
+            not running
+            # It holds blocks already, which others may be waiting for.
+            or request.num_computed_tokens
+            or (hold and self._admissions - hold.admissions >= _MOST_PASSES)
+            or (self._has_priorities and any(request.priority < r.priority for r in running))
+        )
+        is_recent = hold and self.steps < hold.steps + _HOLD_STEPS
+        if hold and not is_exempt and is_recent and hold.departures == self._departures:
+            return hold.verdict
+        groups = hits.blocks if hits else ()
+        shared_blocks = sum(block.ref_cnt > 0 for group in groups for block in group)
+        self.forecast.note(request, shared_blocks)
+        free_blocks = self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        if is_exempt or self._cache.blocks_for(request.num_tokens) - shared_blocks > free_blocks:
+            return None
+        free_blocks -= sum(map(self._owed_blocks, prefilling.values()))
+        batch, prices = self.forecast.outlook([*running, request])
+        verdict = judge(batch, free_blocks, prices)
+        if verdict.admits:
+            return None
+        admissions = hold.admissions if hold else self._admissions
+        self._holds[request.request_id] = _Hold(verdict, admissions, self._departures, self.steps)
+        return verdict
+
+    def admit(self, request: Any) -> None:
+        self._holds.pop(request.request_id, None)
+        self._admissions += 1
+
+    def leave(self, request: Any, has_ended: bool) -> None:
+        self._holds.pop(request.request_id, None)
+        self._departures += 1
+        self.forecast.leave(request, has_ended)
+
+    def _owed_blocks(self, request: Any) -> int:
+        """A prompt that is computed in chunks takes its blocks in chunks."""
+        held = self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
+        return max(int(self._cache.blocks_for(request.num_tokens)) - sum(map(len, held)), 0)
