@@ -96,8 +96,10 @@ class _Server:
     def __init__(self, load: Load, engine: Engine, cost: StepCost) -> None:
         self._engine, self._cost, self._outcome = engine, cost, Outcome()
         longest = max(each.prompt_tokens + each.output_tokens for each in load.requests)
-        self._table = engine.cache.blocks_for(np.arange(longest + 1))
+        lengths = np.arange(longest + 1)
+        self._table = engine.cache.blocks_for(lengths)
         self._blocks_for: list[int] = self._table.tolist()
+        self._prefill_blocks_for: list[int] = _in_prefill(engine).blocks_for(lengths).tolist()
         self._block_tokens = max((group.block_tokens for group in engine.cache.groups), default=1)
         sequences = [self._sequence(each, load.sharing) for each in load.requests]
         self._count, clients = len(sequences), load.clients or len(sequences)
@@ -149,7 +151,7 @@ class _Server:
             used, chunks = int(self._booked[step - self._origin]), []
             if partial := self._partial:
                 chunks.append((partial, min(budget, _left(partial))))
-                used += self._held(partial, partial.computed_tokens + chunks[0][1])
+                used += self._needed(partial, partial.computed_tokens + chunks[0][1])
                 budget -= chunks[0][1]
             if used <= engine.cache.blocks or len(self._running) == 1:
                 break
@@ -184,6 +186,9 @@ class _Server:
     def _held(self, sequence: _Sequence, tokens: int) -> int:
         return self._blocks_for[tokens] - sequence.shared_blocks
 
+    def _needed(self, sequence: _Sequence, tokens: int) -> int:
+        return self._prefill_blocks_for[tokens] - sequence.shared_blocks
+
     def _admit(
         self, used: int, budget: int, chunks: list[tuple[_Sequence, int]]
     ) -> tuple[int, float]:
@@ -198,7 +203,7 @@ class _Server:
             if not budget:
                 outcome.limits.add("tokens")
                 break
-            if self._running and used + self._held(sequence, sequence.known_tokens) > room:
+            if self._running and used + self._needed(sequence, sequence.known_tokens) > room:
                 outcome.limits.add("cache")
                 break
             if sequence.lost_tokens is None:
@@ -211,7 +216,7 @@ class _Server:
                 outcome.limits.add("tokens")
             chunks.append((sequence, chunk))
             budget -= chunk
-            used += self._held(sequence, sequence.computed_tokens + chunk)
+            used += self._needed(sequence, sequence.computed_tokens + chunk)
         return used, swap_s
 
     def _resume(self, sequence: _Sequence, used: int) -> float:
@@ -300,6 +305,17 @@ class _Server:
                 order, following = self._count - len(self._unsent), self._unsent.popleft()
                 following.arrived_s += self._now_s
                 heapq.heappush(self._coming, (following.arrived_s, order, following))
+
+
+def _in_prefill(engine: Engine) -> Cache:
+    """A sliding window holds a whole chunk besides; a recurrent state does not."""
+    groups = tuple(
+        group._replace(window=group.window + engine.max_num_batched_tokens)
+        if group.window and group.window > 1
+        else group
+        for group in engine.cache.groups
+    )
+    return engine.cache._replace(groups=groups)
 
 
 def _left(sequence: _Sequence) -> int:

@@ -16,6 +16,8 @@ _ROUNDS = 25
 _LEAST_NOISE = 0.02
 # A term is undetermined if its standard error is this share of a typical step.
 _MOST_DOUBT = 0.1
+# A step that takes so many times its due is a stall, and no noise.
+_STALL = 3
 
 
 class Fit(NamedTuple):
@@ -47,8 +49,14 @@ def fit_cost(tokens: Floats, context_tokens: Floats, took_s: Floats) -> Fit | No
             weights = 1 / np.maximum(misses, 1e-3) / np.maximum(misses, 1) ** 2
         else:
             weights = 1 / (1 + (misses / (2.4 * noise)) ** 2) ** 2
+    # Noise only ever delays, and queues follow the mean step, not the usual one.
+    fitted = shares @ found
+    if (usual := (fitted > 1 / _STALL) & (fitted < _STALL)).any():
+        found *= np.mean(1 / fitted[usual])
     cost = StepCost(*map(float, found / scales))
-    return Fit(cost, float(np.median(misses)), _undetermined(shares, weights, noise))
+    return Fit(
+        cost, float(np.median(np.abs(shares @ found - 1))), _undetermined(shares, weights, noise)
+    )
 
 
 def _undetermined(shares: Floats, weights: Floats, noise: float) -> tuple[str, ...]:

@@ -122,7 +122,11 @@ def _print_advice(main: "RunProfile", advice: "Advice") -> None:
     if advice.check is None or not advice.what_ifs:
         _say(wording.trust(main, advice))
         return
-    print_table("What would help (modelled)", *wording.what_if_rows(advice, advice.check))
+    title = "What would help (modelled)"
+    if advice.tried:
+        print_table(title, *wording.what_if_rows(advice, advice.check))
+    else:
+        print(title)
     _print_list([" ".join(answer) for answer in wording.answers(advice)])
     if helpful := [each.change for each in advice.what_ifs if each.helps]:
         print("\nvLLM's flags")

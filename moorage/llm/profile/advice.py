@@ -64,6 +64,11 @@ class Advice(NamedTuple):
     check: Check | None = None
     what_ifs: tuple[WhatIf, ...] = ()
 
+    @property
+    def tried(self) -> list[WhatIf]:
+        """Those that could have made a difference."""
+        return [each for each in self.what_ifs if each.change.matters]
+
 
 def advise(
     run: Run,
@@ -111,6 +116,8 @@ def advise(
     alone = max(what_ifs["cache_x2"].gain, what_ifs["seqs_x2"].gain, 0)
     if what_ifs["cache_seqs_x2"].gain < alone + _WORTH:
         del what_ifs["cache_seqs_x2"]
+    if "cache" not in what_ifs["cache_x2"].outcome.limits:
+        del what_ifs["cache_x4"]
     return Advice("good" if check.error <= GOOD else "rough", "", check, (*what_ifs.values(),))
 
 

@@ -60,7 +60,7 @@ def changes(
             for share in WATERMARKS[1::2]
             if share != run.watermark
         ]
-    if run.block_bytes or "cache" not in base.limits:
+    if run.block_bytes or not base.preemptions:
         # Host memory gets a copy of every block, and must keep a victim's until it resumes.
         size_gib = math.ceil(2 * run.blocks * run.block_bytes / 2**30) or "GIB"
         found.append(
@@ -73,7 +73,7 @@ def changes(
                 engine._replace(
                     watermark=run.watermark, swap_block_s=run.block_bytes / swap_bytes_s
                 ),
-                base.preemptions > 0 or engine.watermark != run.watermark,
+                base.preemptions > 0,
             )
         )
     return found

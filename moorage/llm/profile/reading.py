@@ -98,12 +98,13 @@ class Reader:
     def _runs_of(self, name: str) -> Iterator[tuple[Run, Digest]]:
         source = Source(self._chunks(name))
         lines = Lines(source)
-        runs = dropped = stray = 0
+        runs = dropped = stray = unfinished = 0
         for run, digest in _split(lines):
             lines.damaged += digest.rejected
             dropped += digest.dropped
             if run is not None:
                 runs += 1
+                unfinished += digest.tally.unfinished_share > 0
                 yield run, digest
             else:
                 totals = digest.tally.totals()
@@ -116,6 +117,11 @@ class Reader:
         if not runs and (lines.damaged or source.corrupt or lines.number > lines.cut + lines.blank):
             raise BadInputError("it is no record of a server; MOORAGE_LLM_RECORD=FILE makes one")
         notes = _faults(source, lines, dropped, stray) if runs else ["it is empty"]
+        if unfinished and not notes:
+            notes = [
+                f"{'it' if runs == 1 else 'a run in it'} ends while requests were running, so the "
+                "server is still at work or was stopped, and its own counters may be further on"
+            ]
         self.notes += [f"{printable(name)}: {note}." for note in notes]
 
     def _note_other_engines(self, names: Sequence[str]) -> None:

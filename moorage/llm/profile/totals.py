@@ -40,6 +40,7 @@ class Tally:
         # Of the requests that left with a first token, and of those that ran and had none.
         self._answered: Counter[str] = Counter()
         self._unanswered: Counter[str] = Counter()
+        self._output_tokens = 0
 
     def add_steps(self, steps: Steps) -> None:
         self._counts.update({name: int(getattr(steps, name).sum()) for name in _SUMMED})
@@ -47,12 +48,19 @@ class Tally:
 
     def add_request(self, request: Finished) -> None:
         self._counts["aborted" if request.reason == "abort" else "requests"] += 1
+        self._output_tokens += request.output_tokens
         # An embedding is an answer without tokens.
         answered = request.output_tokens or request.reason not in ("abort", "error")
         if request.admitted_s is not None:
             sums = self._answered if answered else self._unanswered
             sums["prompt_tokens"] += request.prompt_tokens
             sums["cached_tokens"] += request.cached_tokens
+
+    @property
+    def unfinished_share(self) -> float:
+        """Of the generated tokens: those of requests that have no line."""
+        generated = self._counts["generated_tokens"]
+        return max(0, generated - self._output_tokens) / (generated or 1)
 
     def totals(self) -> Totals:
         counts = dict(self._counts)

@@ -1,5 +1,6 @@
 """The profile in words, for the terminal and the page alike."""
 
+import re
 import time
 from collections.abc import Sequence
 
@@ -89,12 +90,19 @@ def started(found: RunProfile) -> str:
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(found.run.started))
 
 
+def _model(name: str) -> str:
+    """vLLM names a model by its folder when it is offline, and a path's end says most."""
+    if cached := re.search(r"/models--([^/]+)/snapshots/", name):
+        name = cached[1].replace("--", "/")
+    return printable(name if len(name) <= 80 else f"...{name[-77:]}")
+
+
 def about(found: RunProfile) -> str:
     run = found.run
-    what = f"{printable(run.model, 80)} on vLLM {printable(run.vllm, 40)}"
+    vllm, lasted = f"vLLM {printable(run.vllm, 40)}", format_time(found.span_s)
     if run.modelled:
-        return f"a replay of {what}, {format_time(found.span_s)} of modelled time"
-    return f"{what}, {format_time(found.span_s)} of a run that started {started(found)}"
+        return f"a replay on {vllm}'s scheduler, {lasted} of modelled time"
+    return f"{_model(run.model)} on {vllm}, {lasted} of a run that started {started(found)}"
 
 
 def cache_size(found: RunProfile) -> str:
@@ -250,9 +258,13 @@ def trust(found: RunProfile, advice: Advice) -> str:
         )
     miss = f"the model misses the recorded run's {FIGURES[worst]} by {check.error:.0%}"
     causes = (
-        "Causes include requests that had not finished when the record ended, lost lines, "
-        "speculative decoding, priorities, and a GPU or CPU that others use."
+        "Causes include too few requests, lost lines, speculative decoding, priorities, and a GPU "
+        "or CPU that others use."
     )
+    if found.digest and (part := found.digest.tally.unfinished_share) >= 0.02:
+        causes = (
+            f"Requests that had not finished, which it lacks, generated {part:.0%} of the tokens."
+        )
     opening = "Take the advice as rough" if advice.trust == "rough" else "No advice is given"
     return f"{opening}: {miss}. {causes}"
 
@@ -302,7 +314,7 @@ def what_if_rows(advice: Advice, check: Check) -> tuple[list[str], list[list[str
     heads = ["throughput", "mean latency", "", "mean wait", "preemptions"]
     rows = [("As it ran", check.modelled, None, None)] + [
         (each.change.title, each.outcome, each.throughput_ratio, each.latency_ratio)
-        for each in advice.what_ifs
+        for each in advice.tried
     ]
     cells = [
         [

@@ -56,6 +56,14 @@ def test_sliding_window_keeps_long_answers_from_overflowing():
     assert (windowed.preemptions, windowed.steps, windowed.peak_blocks) == (0, 2000, 8 * 9)
 
 
+def test_sliding_window_needs_room_for_a_whole_chunk_of_its_prompt():
+    engine = Engine(Cache(100, (Group(16, 128),)), 8, 2048)
+
+    outcome = serve(Load([Request(0, 1024, 1)] * 2), engine, COST)
+
+    assert (outcome.steps, outcome.peak_blocks) == (2, 64)
+
+
 def test_swapping_recomputes_only_partial_blocks_and_pays_for_the_link():
     load = Load([Request(*each) for each in server.requests(40)])
     engine = Engine(Cache(100), 64, 512)
@@ -86,6 +94,13 @@ def test_fit_finds_the_three_terms_through_noise_and_stalls():
 
     assert tuple(fit.cost) == pytest.approx(tuple(COST), rel=0.04)
     assert fit.undetermined == ()
+
+
+def test_fit_gives_the_mean_of_steps_that_are_often_delayed():
+    tokens, context, took_s = timed()
+    took_s[::4] *= 2
+
+    assert fit_cost(tokens, context, took_s).cost.step_s == pytest.approx(1.25 * 7e-3, rel=0.04)
 
 
 def test_fit_has_no_negative_term():

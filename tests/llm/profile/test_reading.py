@@ -130,6 +130,12 @@ def test_unknown_reason_for_waiting_counts_as_another(tmp_path):
     assert verdict.bound == "other"
 
 
+def test_record_that_ends_between_two_writes_says_that_requests_were_running(tmp_path):
+    profile = profile_of(tmp_path, gzip.compress(text(LINES[: len(LINES) // 2])))
+
+    assert "it ends while requests were running" in profile.notes[0]
+
+
 def test_lines_that_the_server_dropped_are_told(tmp_path):
     profile = profile_of(tmp_path, FIRST + b'{"kind":"gap","lines":1200}\n')
 
@@ -175,7 +181,7 @@ def test_folder_gives_each_engine_once_and_ignores_other_files(tmp_path):
         (0, STEPS),
         (1, STEPS),
     ]
-    assert ["0-earlier-copy repeats a run" in note for note in profile.notes] == [True]
+    assert "0-earlier-copy repeats a run" in profile.notes[-1]
     assert "a.dp1.jsonl.gz is another engine's record" in read(tmp_path / "a.jsonl").notes[0]
 
 

@@ -15,12 +15,12 @@ _ROWS, _NOTES = 64, 20
 
 
 def page(profile: Profile) -> str:
-    name = printable(Path(profile.files[0]).name, 80)
+    main = profile.main
+    name = printable(Path(main.file if main else profile.files[0]).name, 80)
     if name == "-":
         name = "standard input"
     if len(profile.files) > 1:
         name += f" and {len(profile.files) - 1:,} more"
-    main = profile.main
     cautions = [tag("p.caution", note) for note in wording.some(profile.notes, _NOTES)]
     if main is None:
         parts = [
@@ -79,7 +79,7 @@ def _advice(found: RunProfile, advice: Advice) -> list[Child]:
         return [tag("p.caution", trust)]
     heads, cells = wording.what_if_rows(advice, advice.check)
     rows = []
-    for what_if, (title, *figures) in zip([None, *advice.what_ifs], cells, strict=True):
+    for what_if, (title, *figures) in zip([None, *advice.tried], cells, strict=True):
         flags = what_if and tag("code", what_if.change.flags)
         name = tag("th", title, flags, scope="row")
         kind = "tr.ours" if what_if and what_if.helps else "tr"
@@ -96,7 +96,7 @@ def _advice(found: RunProfile, advice: Advice) -> list[Child]:
     return [
         None if is_good else tag("p.caution", trust),
         tag("ul.answers", *answers),
-        table("what-ifs", [*heads], rows),
+        table("what-ifs", [*heads], rows) if advice.tried else None,
         tag("p.note", " ".join(filter(None, notes))),
     ]
 
