@@ -11,6 +11,8 @@ from moorage.policies.llm.cost import StepCost
 Floats = NDArray[np.float64]
 
 _FEWEST_STEPS = 10
+# A record counts in these.
+_TICK_S = 1e-6
 _ROUNDS = 25
 # Steps without noise, as a replay's are, would seem to tell any two terms apart.
 _LEAST_NOISE = 0.02
@@ -30,7 +32,7 @@ class Fit(NamedTuple):
 
 def fit_cost(tokens: Floats, context_tokens: Floats, took_s: Floats) -> Fit | None:
     """No term is negative, and stalls such as a warm-up are ignored. None for too few steps."""
-    timed = took_s > 0
+    timed = took_s >= _TICK_S
     if timed.sum() < _FEWEST_STEPS:
         return None
     terms = np.column_stack([np.ones_like(took_s), tokens, context_tokens])[timed]
