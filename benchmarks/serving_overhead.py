@@ -13,8 +13,8 @@ from moorage.llm.replay.loading import load_vllm
 from moorage.llm.replay.server import Server
 
 STEP_S, RUNNING = 0.020, 256
-# The cache is the bound, at a little over 256 chat requests, so that the gate is at its busiest.
-SERVER = Server(cache_tokens=380_000, max_num_seqs=512)
+# The cache is the bound, at about 256 chat requests, so that the gate is at its busiest.
+SERVER = Server(cache_tokens=340_000, max_num_seqs=512)
 REQUESTS = 4000
 
 
@@ -46,7 +46,7 @@ def measure(data: Path) -> dict[str, float]:
         gc.unfreeze()
     if scheduler._watch is None:
         raise SystemExit("the scheduler stepped aside, so there is nothing to measure")
-    running, ours_s, stock_s = steps[steps[:, 0] >= RUNNING].T
+    running, ours_s, stock_s = steps[abs(steps[:, 0] / RUNNING - 1) <= 0.1].T
     return {
         "scheduler_overhead": float((ours_s - stock_s).mean() + writer_s) / STEP_S,
         "scheduler_overhead_p99": float(np.quantile(ours_s - stock_s, 0.99)) / STEP_S,

@@ -79,6 +79,8 @@ class Finished(msgspec.Struct, tag_field="kind", tag="request", omit_defaults=Tr
     admitted_s: float | None = None
     cached_tokens: int = 0
     preemptions: int = 0
+    # In the order of arrival, which equal times would lose.
+    number: int = 0
 
 
 class Held(msgspec.Struct, tag_field="kind", tag="held"):

@@ -18,15 +18,22 @@ _DEPARTURES = 1, 2, 4, 8
 # A request that waits chooses again with more knowledge, so a fixed delay understates the worth
 # of waiting. From 0.3 to 0.7 the results on synthetic traffic are alike.
 _IDLE_WEIGHT = 0.5
+# Requests within sliding windows do not grow at all.
+_LEAST_RATE = 1e-9
 
 
-class Batch(NamedTuple):
-    """The running requests, and last the one that asks."""
-
+class Running(NamedTuple):
     # Those that its end would free.
     blocks: Floats
     blocks_per_token: Floats
-    # A row for each sampled future.
+    # A row for each sampled future, and a column for each request.
+    remaining_tokens: Floats
+
+
+class Newcomer(NamedTuple):
+    blocks: float
+    blocks_per_token: float
+    # In each future.
     remaining_tokens: Floats
 
 
@@ -54,44 +61,60 @@ class Verdict(NamedTuple):
         return self.gain_s >= self.recompute_s
 
 
-def judge(batch: Batch, free_blocks: float, prices: Prices) -> Verdict:
-    if len(batch.blocks) == 1:
-        return Verdict(0, 0, 0)
-    future = _Future(batch, free_blocks)
-    run_steps, lost_blocks = future.start_after(np.zeros((1, len(batch.remaining_tokens))))
-    if not lost_blocks.any():
-        return Verdict(0, 0, 0)
-    counts = sorted({min(count, len(batch.blocks) - 1) for count in _DEPARTURES})
-    delays = future.departures[:, [-count for count in counts]].T
-    _, lost_later = future.start_after(delays)
-    recompute_s = prices.recompute_s * (lost_blocks.mean() - lost_later.mean(1))
-    grown_blocks = batch.blocks[-1] + batch.blocks_per_token[-1] * run_steps.mean()
-    idle_steps = np.minimum(delays, run_steps).mean(1)
-    gain_s = _IDLE_WEIGHT * prices.idle_s * grown_blocks * idle_steps
-    best = np.argmax(recompute_s - gain_s)
-    return Verdict(float((lost_blocks > 0).mean()), float(gain_s[best]), float(recompute_s[best]))
+RISKLESS = Verdict(0, 0, 0)
 
 
-class _Future:
-    """Between two departures the cache fills at a steady rate, so only those moments are seen."""
+class Futures:
+    """Of the running requests. Between two departures their blocks grow at a steady rate."""
 
-    def __init__(self, batch: Batch, free_blocks: float) -> None:
-        others = batch.remaining_tokens[:, :-1]
-        order = np.argsort(-others, axis=1)
-        # The latest first, so that each running sum is over those still there.
-        self.departures = np.take_along_axis(others, order, 1)
-        self._blocks, self._growth = batch.blocks[-1], batch.blocks_per_token[-1]
-        self._length = batch.remaining_tokens[:, -1]
-        room = free_blocks + batch.blocks[:-1].sum() - self._blocks
-        self._spare = room - batch.blocks.take(order).cumsum(1)
-        self._rate = batch.blocks_per_token.take(order).cumsum(1) + self._growth
+    def __init__(self, running: Running) -> None:
+        order = np.argsort(running.remaining_tokens, axis=1)
+        self._departures = np.take_along_axis(running.remaining_tokens, order, 1)
+        blocks, growth = running.blocks.take(order), running.blocks_per_token.take(order)
+        # Until each departure: the blocks of those that have left, and the growth of the rest.
+        self._freed = blocks.cumsum(1) - blocks
+        self._rate = running.blocks_per_token.sum() - growth.cumsum(1) + growth
+        self._most_grown = (self._rate * self._departures - self._freed).max(0)
+        self._earliest, self._latest = self._departures.min(0), self._departures.max(0)
+        counts = sorted({min(count, len(running.blocks)) for count in _DEPARTURES})
+        later = self._departures[:, [count - 1 for count in counts]].T
+        self._delays = np.vstack([np.zeros(len(order)), later])
+        self._longest_delay = later.max()
 
-    def start_after(self, delays: Floats) -> tuple[Floats, Floats]:
-        """For each row of delays and each future: the steps that it runs, and the blocks lost."""
-        start = delays[:, :, None]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            full = np.maximum((self._spare + self._growth * start) / self._rate, start)
-        until_full = full.min(2, where=full < self.departures, initial=np.inf) - delays
-        is_preempted = until_full < self._length
-        run_steps = np.minimum(until_full, self._length)
-        return run_steps, is_preempted * (self._blocks + self._growth * run_steps)
+    def __len__(self) -> int:
+        return len(self._departures)
+
+    def room_needed(self, blocks_per_token: float, tokens: float) -> float:
+        """With so many blocks to spare, a newcomer runs no risk for so many tokens."""
+        count = self._earliest.searchsorted(tokens) + 1
+        until = np.minimum(self._departures[:, :count], tokens)
+        grown = (self._rate[:, :count] + blocks_per_token) * until - self._freed[:, :count]
+        return float(grown.max())
+
+    def judge(self, newcomer: Newcomer, free_blocks: float, prices: Prices) -> Verdict:
+        blocks, growth, length = newcomer
+        # Most departures come when the cache cannot be full, or after the newcomer's own.
+        horizon = length.max() + self._longest_delay
+        count = self._earliest.searchsorted(horizon) + 1
+        peaks = self._most_grown[:count] + growth * np.minimum(self._latest[:count], horizon)
+        (tight,) = (peaks > free_blocks - blocks).nonzero()
+        if not len(tight):
+            return RISKLESS
+        # By delay, future and departure: when the cache would be full.
+        start = self._delays[:, :, None]
+        spare = self._freed[:, tight] + (free_blocks - blocks)
+        rate = np.maximum(self._rate[:, tight] + growth, _LEAST_RATE)
+        full = np.maximum((spare + growth * start) / rate, start)
+        full[full >= self._departures[:, tight]] = np.inf
+        until_full = full.min(2) - self._delays
+        is_preempted = until_full < length
+        if not (preempted := np.count_nonzero(is_preempted[0])):
+            return RISKLESS
+        run_steps = np.minimum(until_full, length)
+        grown = blocks + growth * run_steps
+        lost_blocks = (is_preempted * grown).sum(1) / len(self)
+        idle_steps = np.minimum(self._delays[1:], run_steps[0]).sum(1) / len(self)
+        recompute_s = prices.recompute_s * (lost_blocks[0] - lost_blocks[1:])
+        gain_s = _IDLE_WEIGHT * prices.idle_s * grown[0].sum() / len(self) * idle_steps
+        best = (recompute_s - gain_s).argmax()
+        return Verdict(int(preempted) / len(self), float(gain_s[best]), float(recompute_s[best]))

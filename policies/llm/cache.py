@@ -31,6 +31,13 @@ class Cache(NamedTuple):
             held += blocks
         return held
 
+    def blocks_of(self, tokens: int) -> int:
+        """The same for one request, ten times as quickly."""
+        return sum(
+            -(-tokens // size) if window is None else -(-min(tokens, window - 1 + size) // size)
+            for size, window in self.groups
+        )
+
     def mean_blocks_for(self, tokens: NDArray[np.float64]) -> NDArray[np.float64]:
         """The same on average over a block, and so without steps."""
         held = np.zeros_like(tokens)
@@ -41,4 +48,4 @@ class Cache(NamedTuple):
 
     def concurrency(self, tokens: int) -> float:
         """How many requests of that length fit."""
-        return self.blocks / int(self.blocks_for(tokens))
+        return self.blocks / self.blocks_of(tokens)

@@ -35,7 +35,7 @@ class Answers(NamedTuple):
 
 class Lengths:
     def __init__(self, answers: Answers) -> None:
-        classes, rows = np.unique(_class_of(answers.prompt_tokens), return_inverse=True)
+        classes, rows = np.unique(_classes_of(answers.prompt_tokens), return_inverse=True)
         ended, entered = _counts(answers, rows, len(classes))
         pooled = (ended.sum(0) + _PRIOR_WEIGHT * _PRIOR_HAZARD) / (entered.sum(0) + _PRIOR_WEIGHT)
         by_class = (ended + _POOLED_WEIGHT * pooled) / (entered + _POOLED_WEIGHT)
@@ -52,7 +52,7 @@ class Lengths:
         self, prompt_tokens: ArrayLike, output_tokens: ArrayLike, luck: NDArray[np.float64]
     ) -> NDArray[np.float64]:
         """The tokens to come, for exponential draws with a column for each request."""
-        rows = self._row[_class_of(prompt_tokens)]
+        rows = self._row[_classes_of(prompt_tokens)]
         bins, into = _place(output_tokens)
         start, end = self._cumulative[rows, bins], self._cumulative[rows, bins + 1]
         levels = (luck + (start + into * (end - start))) * (1 / _HAZARD_STEP)
@@ -61,9 +61,14 @@ class Lengths:
         return np.maximum(left, 1, out=left)
 
 
-def _class_of(prompt_tokens: ArrayLike) -> Ints:
-    steps = 2 * np.log2(np.maximum(prompt_tokens, 1))
-    return np.minimum(steps.astype(np.int64), _CLASSES - 1)
+def class_of(prompt_tokens: int) -> int:
+    """Prompts of one class have the same answers."""
+    return (prompt_tokens**2).bit_length()
+
+
+def _classes_of(prompt_tokens: ArrayLike) -> Ints:
+    _, bit_lengths = np.frexp(np.square(prompt_tokens))
+    return np.minimum(bit_lengths, _CLASSES - 1, dtype=np.int64)
 
 
 def _place(tokens: ArrayLike) -> tuple[Ints, NDArray[np.float64]]:

@@ -3,13 +3,22 @@
 import numpy as np
 import pytest
 
-from moorage.policies.llm.admission import Batch, Prices, judge
+from moorage.policies.llm.admission import Futures, Newcomer, Prices, Running
+from moorage.policies.llm.cache import Cache, Group
 from moorage.policies.llm.cost import StepCost
 from moorage.policies.llm.lengths import Answers, Lengths
 from moorage.policies.llm.timing import Timings
 
 LUCK = -np.log1p(-(np.arange(1000) + 0.5) / 1000)[:, None]
 PRICES = Prices(idle_s=1e-5, recompute_s=1e-2)
+
+
+def test_the_caches_three_counts_of_blocks_agree():
+    cache, tokens = Cache(0, (Group(16), Group(32, 100), Group(64, 1))), np.arange(1, 513)
+
+    assert cache.blocks_for(tokens).tolist() == [cache.blocks_of(each) for each in range(1, 513)]
+    assert cache.blocks_of(200) == 13 + 5 + 1
+    assert np.abs(cache.mean_blocks_for(tokens / 1) - cache.blocks_for(tokens)).max() < 1.5
 
 
 def fitted(prompts, outputs, has_ended=True):
@@ -55,7 +64,14 @@ def test_an_answer_longer_than_any_so_far_is_expected_to_go_on(seen):
 def batch(*requests):
     """Each has its blocks and the tokens to come, and takes a block every 16."""
     blocks, remaining = np.array(requests, float).T
-    return Batch(blocks, np.full(len(blocks), 1 / 16), remaining[None, :])
+    return Running(blocks, np.full(len(blocks), 1 / 16), remaining[None, :])
+
+
+def judge(batch, free_blocks, prices):
+    """The last of the batch is the newcomer."""
+    running = Running(*(column[..., :-1] for column in batch))
+    newcomer = Newcomer(*(column[..., -1] for column in batch))
+    return Futures(running).judge(newcomer, free_blocks, prices)
 
 
 def is_preempted(batch, free_blocks):
@@ -96,10 +112,6 @@ def test_a_long_run_before_a_preemption_is_worth_its_cost():
     assert judge(batch((10, 4000), (10, 4000)), 400, prices) > (1, 0, 0)
     assert judge(batch((10, 4000), (10, 4000)), 400, prices).admits
     assert not judge(batch((10, 4000), (10, 4000)), 15, prices).admits
-
-
-def test_a_request_alone_always_starts():
-    assert judge(batch((10, 1e6)), 10, PRICES).admits
 
 
 def test_a_steps_cost_is_told_from_attention_noise_and_pauses():

@@ -52,7 +52,7 @@ class Stretch:
         # A replay's requests arrive at one instant. Those that came later were preempted more,
         # and the order of their lines, which is shortest first, must not count.
         ordered = random.Random(0).sample(self.requests, len(self.requests))
-        ordered.sort(key=attrgetter("arrived_s", "admitted_s", "preemptions"))
+        ordered.sort(key=attrgetter("arrived_s", "number", "admitted_s", "preemptions"))
         arrivals = np.array([self.arrived_s(each) for each in ordered])
         ends = np.sort([each.ended_s for each in ordered])
         clients: int | None = None

@@ -12,6 +12,9 @@ from moorage.llm.scheduler.settings import Settings
 from moorage.llm.scheduler.support import log
 from moorage.llm.scheduler.watch import Watch
 
+# It is read for every request of every step, and an enum's members are slow to get.
+_RUNNING = RequestStatus.RUNNING
+
 
 class Scheduler(StockScheduler):  # type: ignore[misc]
     """For `--scheduler-cls moorage.llm.Scheduler`; asynchronous where vLLM's own would be."""
@@ -34,7 +37,8 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
             raise
         except Exception:
             self._step_aside()
-        self._allocate = self.kv_cache_manager.allocate_slots
+        # vLLM has no hook for admission, but takes a refused allocation as "wait".
+        self.kv_cache_manager.allocate_slots = self._gated(self.kv_cache_manager.allocate_slots)
 
     def add_request(self, request: Any) -> None:
         self._tell(Watch.arrive, request)
@@ -42,10 +46,6 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
 
     def schedule(self, *args: Any, **options: Any) -> Any:
         self._tell(Watch.before_scheduling)
-        # vLLM has no hook for admission, but takes a refused allocation as "wait".
-        is_anyone_waiting = self.get_request_counts()[1]
-        allocate = self._allocate_if_admitted if is_anyone_waiting else self._allocate
-        self.kv_cache_manager.allocate_slots = allocate
         batch = super().schedule(*args, **options)
         self._tell(Watch.scheduled, batch)
         return batch
@@ -67,12 +67,30 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         self._tell(Watch.leave, request)
         return super()._free_request(request, *args, **options)
 
-    def _allocate_if_admitted(self, request: Any, *args: Any, **options: Any) -> Any:
-        if request.status is RequestStatus.RUNNING:
-            return self._allocate(request, *args, **options)
+    def _gated(self, allocate: Callable[..., Any]) -> Callable[..., Any]:
+        def allocate_slots(
+            request: Any,
+            num_new_tokens: int,
+            *more: Any,
+            num_lookahead_tokens: int = 0,
+            **rest: Any,
+        ) -> Any:
+            # Spelt out for running requests, since passing on `**rest` would triple the cost.
+            if not (more or rest) and request.status is _RUNNING:
+                return allocate(request, num_new_tokens, num_lookahead_tokens=num_lookahead_tokens)
+            rest["num_lookahead_tokens"] = num_lookahead_tokens
+            return self._allocate_if_admitted(allocate, request, num_new_tokens, *more, **rest)
+
+        return allocate_slots
+
+    def _allocate_if_admitted(
+        self, allocate: Callable[..., Any], request: Any, *args: Any, **options: Any
+    ) -> Any:
+        if request.status is _RUNNING:
+            return allocate(request, *args, **options)
         if self._tell(Watch.holds, request, options.get("new_computed_blocks")):
             return None
-        blocks = self._allocate(request, *args, **options)
+        blocks = allocate(request, *args, **options)
         if blocks is None:
             self._tell(Watch.refuse)
         else:

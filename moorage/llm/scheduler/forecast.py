@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.llm.record import Run, Step
-from moorage.policies.llm.admission import Batch, Prices
+from moorage.policies.llm.admission import Floats, Futures, Newcomer, Prices, Running, Verdict
 from moorage.policies.llm.cost import StepCost
-from moorage.policies.llm.lengths import Answers, Lengths
+from moorage.policies.llm.lengths import Answers, Ints, Lengths, class_of
 from moorage.policies.llm.timing import Timings
 
 # Older answers are forgotten, so that it follows a change of traffic.
 _KEPT_ANSWERS = 2048
 # Both fits are made anew after so many steps, and the lengths' when the answers grow by a share.
-_REFIT_STEPS, _REFIT_SHARE = 256, 0.05
+_REFIT_STEPS, _REFIT_SHARE = 256, 0.1
 # A large batch's own spread averages out, so it needs fewer futures.
 _DRAWS, _LEAST_FUTURES, _MOST_FUTURES = 4096, 16, 128
 _LOSS_MEMORY = 0.95
@@ -27,12 +27,15 @@ _FACTS = struct.Struct("4q")
 class Forecast:
     def __init__(self, run: Run) -> None:
         self._cache, self._max_model_len = run.cache, run.max_model_len
+        self._block_tokens = max(group.block_tokens for group in run.groups)
         self._luck = _stratified_exponentials(_MOST_FUTURES, run.max_num_seqs + 1)
         # Packed, since joining bytes is the quickest way from objects to an array.
         self._facts: dict[str, bytes] = {}
         self._answers = np.zeros((_KEPT_ANSWERS, 3), np.int64)
         self._answered = self._steps = 0
-        self._lengths: Lengths | None = None
+        self._lengths = _fit(self._answers[:0])
+        # Newcomers' answers, by their prompts' class and their answers so far.
+        self._drawn: dict[tuple[int, int], tuple[Floats, list[float]]] = {}
         self._lengths_due = self._cost_due = self._answers_due = 0
         self._timings, self.cost = Timings(), StepCost()
         # The prefix cache, or a connector, gives back part of what a preemption took.
@@ -64,39 +67,67 @@ class Forecast:
         usage = step.blocks / self._cache.blocks
         self._timings.add(step.took_s, prefill_tokens, step.decode_tokens, usage)
 
-    def outlook(self, requests: Sequence[Any]) -> tuple[Batch, Prices]:
-        """For the running requests, and last the one that asks."""
-        packed = b"".join([self._facts[request.request_id] for request in requests])
+    def futures(self, running: Sequence[Any]) -> Futures:
+        packed = b"".join([self._facts[request.request_id] for request in running])
         prompt, least, most, shared = np.frombuffer(packed, np.int64).reshape(-1, 4).T
-        output = np.array([request.num_output_tokens for request in requests])
-        lengths = self._refit(prompt, output, least < most)
-        futures = min(max(_DRAWS // len(requests), _LEAST_FUTURES), _MOST_FUTURES)
-        remaining = lengths.remaining(prompt, output, self._luck[:futures, : len(requests)])
+        output = np.array([request.num_output_tokens for request in running])
+        self._refit(prompt, output, least < most)
+        count = min(max(_DRAWS // len(running), _LEAST_FUTURES), _MOST_FUTURES)
+        luck = self._luck[:count, 1 : len(running) + 1]
+        remaining = self._lengths.remaining(prompt, output, luck)
         np.maximum(remaining, least - output, out=remaining)
         np.minimum(remaining, most - output, out=remaining)
         tokens, ahead = prompt + output, remaining.mean(0) + 1
-        blocks, later = self._cache.mean_blocks_for(np.stack([tokens, tokens + ahead]))
-        batch = Batch(np.maximum(blocks - shared, 1), (later - blocks) / ahead, remaining)
-        recomputed_share = self._recomputed_tokens / self._lost_tokens
-        tokens_per_block = (tokens[-1] + ahead[-1]) / later[-1]
-        return batch, Prices.of(self.cost, self._cache.blocks, recomputed_share * tokens_per_block)
+        blocks, later = self._cache.mean_blocks_for(np.array([tokens, tokens + ahead]))
+        return Futures(Running(np.maximum(blocks - shared, 1), (later - blocks) / ahead, remaining))
 
-    def _refit(
-        self, prompt: NDArray[np.int64], output: NDArray[np.int64], is_free: NDArray[np.bool_]
-    ) -> Lengths:
+    def longest_answer(self, request: Any, futures: Futures) -> int:
+        """Of its tokens to come, in any future."""
+        prompt, least, most, _ = _FACTS.unpack(self._facts[request.request_id])
+        output: int = request.num_output_tokens
+        _, longest = self._draw(prompt, output)
+        return int(min(max(longest[len(futures) - 1], least - output), most - output))
+
+    def judge(self, request: Any, futures: Futures, free_blocks: int) -> Verdict:
+        prompt, least, most, shared = _FACTS.unpack(self._facts[request.request_id])
+        output = request.num_output_tokens
+        drawn, _ = self._draw(prompt, output)
+        remaining = np.minimum(np.maximum(drawn[: len(futures)], least - output), most - output)
+        tokens, ahead = prompt + output, self._whole_blocks(remaining.sum() / len(futures))
+        blocks, later = self._cache.blocks_of(tokens), self._cache.blocks_of(tokens + ahead)
+        newcomer = Newcomer(blocks - shared, (later - blocks) / ahead, remaining)
+        recomputed = (tokens + ahead) / later * self._recomputed_tokens / self._lost_tokens
+        prices = Prices.of(self.cost, self._cache.blocks, recomputed)
+        return futures.judge(newcomer, free_blocks, prices)
+
+    def _draw(self, prompt: int, output: int) -> tuple[Floats, list[float]]:
+        """The tokens to come in each future, and the most of them up to each."""
+        if (kind := (class_of(prompt), output)) not in self._drawn:
+            drawn = self._lengths.remaining([prompt], [output], self._luck[:, :1]).ravel()
+            self._drawn[kind] = drawn, np.maximum.accumulate(drawn).tolist()
+        return self._drawn[kind]
+
+    def _whole_blocks(self, tokens: float) -> int:
+        """Over whole blocks, a request's growth does not depend on where its last one ends."""
+        return (int(tokens) // self._block_tokens + 1) * self._block_tokens
+
+    def _refit(self, prompt: Ints, output: Ints, is_free: NDArray[np.bool_]) -> None:
         # At first both are due sooner, since each step then tells much.
         due = self._steps + min(self._steps // 4 + 1, _REFIT_STEPS)
         if self._steps >= self._cost_due:
             self.cost, self._cost_due = self._timings.cost(), due
-        is_due = self._steps >= self._lengths_due or self._answered > self._answers_due
-        if self._lengths is None or is_due:
+        if self._steps >= self._lengths_due or self._answered > self._answers_due:
             past = self._answers[: self._answered]
             growing = np.column_stack([prompt, output, np.zeros_like(prompt)])[is_free]
-            prompts, outputs, ended = np.concatenate([past, growing]).T
-            self._lengths = Lengths(Answers(prompts, outputs, ended.astype(bool)))
+            self._lengths = _fit(np.concatenate([past, growing]))
+            self._drawn.clear()
             self._lengths_due = due
             self._answers_due = self._answered + int(_REFIT_SHARE * len(past))
-        return self._lengths
+
+
+def _fit(answers: Ints) -> Lengths:
+    prompts, outputs, ended = answers.T
+    return Lengths(Answers(prompts, outputs, ended.astype(bool)))
 
 
 def _stratified_exponentials(rows: int, columns: int) -> NDArray[np.float64]:

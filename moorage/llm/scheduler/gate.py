@@ -5,10 +5,12 @@ from typing import Any
 
 from moorage.llm.record import Run
 from moorage.llm.scheduler.forecast import Forecast
-from moorage.policies.llm.admission import Verdict, judge
+from moorage.policies.llm.admission import Futures, Verdict
 
 # Until a request leaves, the outlook changes slowly.
 _HOLD_STEPS = 16
+# Futures are sampled anew once that share of the batch has come or gone.
+_STALE_SHARE = 1 / 8
 # Only priorities let others pass a request that is held. After so many it is held no more.
 _MOST_PASSES = 8
 
@@ -29,6 +31,10 @@ class Gate:
         self._has_priorities = scheduler.scheduler_config.policy == "priority"
         self._holds: dict[str, _Hold] = {}
         self._admissions = self._departures = self.steps = 0
+        self._futures: Futures | None = None
+        self._stale_at_steps = self._stale_at_changes = 0
+        self._room_needed: dict[int, float] = {}
+        self._most_growth = sum(1 / group.block_tokens for group in run.groups)
 
     def is_held(self, request: Any) -> bool:
         return request.request_id in self._holds
@@ -50,11 +56,14 @@ class Gate:
         shared_blocks = sum(block.ref_cnt > 0 for group in groups for block in group)
         self.forecast.note(request, shared_blocks)
         free_blocks = self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
-        if is_exempt or self._cache.blocks_for(request.num_tokens) - shared_blocks > free_blocks:
+        needed_blocks = self._cache.blocks_of(request.num_tokens) - shared_blocks
+        if is_exempt or needed_blocks > free_blocks:
             return None
         free_blocks -= sum(map(self._owed_blocks, prefilling.values()))
-        batch, prices = self.forecast.outlook([*running, request])
-        verdict = judge(batch, free_blocks, prices)
+        futures = self._current_futures()
+        if free_blocks - needed_blocks >= self._riskless_blocks(request, futures):
+            return None
+        verdict = self.forecast.judge(request, futures, free_blocks)
         if verdict.admits:
             return None
         admissions = hold.admissions if hold else self._admissions
@@ -65,12 +74,32 @@ class Gate:
         self._holds.pop(request.request_id, None)
         self._admissions += 1
 
+    def preempt(self) -> None:
+        self._departures += 1
+
     def leave(self, request: Any, has_ended: bool) -> None:
         self._holds.pop(request.request_id, None)
         self._departures += 1
         self.forecast.leave(request, has_ended)
 
+    def _current_futures(self) -> Futures:
+        running, changes = self._scheduler.running, self._admissions + self._departures
+        is_stale = self.steps >= self._stale_at_steps or changes > self._stale_at_changes
+        if self._futures is None or is_stale:
+            self._futures = self.forecast.futures(running)
+            self._room_needed.clear()
+            self._stale_at_steps = self.steps + _HOLD_STEPS
+            self._stale_at_changes = changes + int(_STALE_SHARE * len(running))
+        return self._futures
+
+    def _riskless_blocks(self, request: Any, futures: Futures) -> float:
+        """Most requests have room to spare, and this finds it without NumPy's slow calls."""
+        doublings = self.forecast.longest_answer(request, futures).bit_length()
+        if doublings not in self._room_needed:
+            self._room_needed[doublings] = futures.room_needed(self._most_growth, 1 << doublings)
+        return self._room_needed[doublings]
+
     def _owed_blocks(self, request: Any) -> int:
         """A prompt that is computed in chunks takes its blocks in chunks."""
         held = self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
-        return max(int(self._cache.blocks_for(request.num_tokens)) - sum(map(len, held)), 0)
+        return max(self._cache.blocks_of(request.num_tokens) - sum(map(len, held)), 0)

@@ -1,5 +1,6 @@
 """What each request and each step has computed, and what of it was computed before."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from moorage.llm.record import Finished, Hold, Step
 
 @dataclass(slots=True)
 class Progress:
+    number: int
     arrived_s: float
     admitted_s: float | None = None
     # The most of its tokens that it has ever had in the cache, as of its last prefill or loss.
@@ -23,6 +25,7 @@ class Ledger:
         self._progress: dict[str, Progress] = {}
         # Running, and yet to catch up with their prompts or their lost tokens.
         self.prefilling: dict[str, Any] = {}
+        self._numbers = itertools.count()
         self._preemptions = 0
         # Several are under way with asynchronous scheduling or a pipeline.
         self._under_way: deque[tuple[Any, float, Step]] = deque()
@@ -33,7 +36,7 @@ class Ledger:
 
     def arrive(self, request: Any) -> None:
         # A streaming request arrives once for each piece of its input.
-        self._progress.setdefault(request.request_id, Progress(self.now_s()))
+        self._progress.setdefault(request.request_id, Progress(next(self._numbers), self.now_s()))
 
     def admit(self, request: Any) -> None:
         self.prefilling[request.request_id] = request
@@ -60,6 +63,7 @@ class Ledger:
             admitted_s=progress.admitted_s,
             cached_tokens=progress.cached_tokens,
             preemptions=request.num_preemptions,
+            number=progress.number,
         )
 
     def begin(self, batch: Any, began_s: float, hold: Hold) -> Step:

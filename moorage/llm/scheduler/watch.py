@@ -1,5 +1,6 @@
 """Follows one engine's scheduler, and passes what it sees to the gate and the record."""
 
+from operator import attrgetter
 from typing import Any
 
 from vllm.v1.request import RequestStatus
@@ -11,6 +12,8 @@ from moorage.llm.scheduler.settings import Settings
 from moorage.llm.scheduler.shape import describe
 from moorage.llm.scheduler.support import log
 from moorage.llm.scheduler.writer import Writer
+
+_NEW_TOKENS = attrgetter("new_token_ids")
 
 
 class Watch:
@@ -64,6 +67,8 @@ class Watch:
     def preempt(self, request: Any) -> None:
         self._hold = "cache"
         self._ledger.preempt(request)
+        if self.gate:
+            self.gate.preempt()
 
     def scheduled(self, batch: Any) -> None:
         running, waiting = self._scheduler.get_request_counts()
@@ -74,9 +79,9 @@ class Watch:
         if self.gate:
             self.gate.steps += 1
         if self._writer:
-            requests = self._scheduler.requests
-            lengths = [requests[name].num_computed_tokens for name in batch.num_scheduled_tokens]
-            step.context_tokens = sum(lengths)
+            before = sum(batch.scheduled_cached_reqs.num_computed_tokens)
+            before += sum(new.num_computed_tokens for new in batch.scheduled_new_reqs)
+            step.context_tokens = before + batch.total_num_scheduled_tokens
 
     def stepped(self, batch: Any, outputs: dict[int, Any]) -> None:
         if (step := self._ledger.end(batch)) is None:
@@ -85,7 +90,7 @@ class Watch:
             self.gate.forecast.step(step)
         if self._writer:
             for client in outputs.values():
-                step.generated_tokens += sum([len(each.new_token_ids) for each in client.outputs])
+                step.generated_tokens += sum(map(len, map(_NEW_TOKENS, client.outputs)))
             self._writer.write(step)
             self._save_if_idle(self._writer)
 

@@ -132,7 +132,7 @@ def test_aborted_requests_leave_nothing_behind():
 
 
 def test_a_fault_of_ours_leaves_a_working_server(monkeypatch):
-    monkeypatch.setattr("moorage.llm.scheduler.gate.judge", lambda *_: 1 / 0)
+    monkeypatch.setattr("moorage.policies.llm.admission.Futures.judge", lambda *_: 1 / 0)
     stock, ours = (Serving(mode).run(lengths(10)) for mode in (None, "enforce"))
 
     assert ours.has_stepped_aside
