@@ -113,7 +113,9 @@ def main() -> None:
         print(f"sending {len(prompts)} prompts", flush=True)
         began = time.monotonic()
         errors = ask_all(args.url, model, prompts, args.max_tokens, answers)
-        print(f"{len(prompts) - len(errors)} answers in {time.monotonic() - began:.1f} s: {answers}")
+        print(
+            f"{len(prompts) - len(errors)} answers in {time.monotonic() - began:.1f} s: {answers}"
+        )
         (args.out / "metrics.txt").write_bytes(call(f"{args.url}/metrics"))
     except (OSError, http.client.HTTPException) as error:
         sys.exit(f"ask.py: {args.url}: {error}")
