@@ -24,7 +24,7 @@ VLLM_API_KEY=$(python -c 'import secrets; print(secrets.token_hex())')
 export VLLM_API_KEY
 port=$(python -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
 
-# Without a timeout vLLM kills a busy engine at once, and the record lacks its last second.
+# Without a timeout, vLLM kills its engine as it stops, and logs that as an error.
 MOORAGE_LLM_RECORD=$out/record.jsonl.gz vllm serve "$model" --host 127.0.0.1 --port "$port" \
     --shutdown-timeout 10 ${scheduler:+--scheduler-cls "$scheduler"} "$@" >>"$out/server.log" 2>&1 &
 server=$!
