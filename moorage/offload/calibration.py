@@ -25,6 +25,8 @@ class Speeds(NamedTuple):
     device_s: float
     page_s: float
     are_bits_equal: bool
+    # What a page also waits, in a real step.
+    page_delay_s: float = 0
 
 
 def calibrate(

@@ -88,7 +88,8 @@ class Interleaver:
         names = self._kind.names
         # FP32 weights are their own masters, and come down with their gradients.
         weights_s = speeds.page_s * (0.5 if MASTER in names else 2)
-        return split.Costs(speeds.host_s, speeds.device_s, speeds.page_s * len(names), weights_s)
+        state_s, delay_s = speeds.page_s * len(names), speeds.page_delay_s * len(names)
+        return split.Costs(speeds.host_s, speeds.device_s, state_s, weights_s, delay_s)
 
     async def update_on_host(self, parts: list[Part], planes: Planes) -> None:
         staging = await self._stagings.get()
@@ -117,9 +118,12 @@ class Interleaver:
             self._speeds = speeds._replace(
                 host_s=statistics.fmean(self._host_times or [speeds.host_s]),
                 device_s=statistics.fmean(self._device_times or [speeds.device_s]),
-                # The quickest, since the others also waited for the CPU's transfers.
-                page_s=max(min(each or [speeds.page_s]) for each in self._page_times),
             )
+            if all(self._page_times):
+                # The quickest had the link to itself.
+                page_s = max(map(min, self._page_times))
+                delay_s = max(map(statistics.fmean, self._page_times)) - page_s
+                self._speeds = self._speeds._replace(page_s=page_s, page_delay_s=delay_s)
 
     async def end(self) -> None:
         """After a failure too. The device's memory goes back for the next forward pass."""
@@ -153,15 +157,15 @@ class Interleaver:
         # A page at a time, and after the CPU's small transfers, without which it would idle.
         for pair in pairs:
             self._device.pin(pair[1])
-            self._lanes["weights"].let_pass()
             began = time.perf_counter()
+            self._lanes["weights"].let_pass()
             self._device.upload([pair])
             self._page_times[0].append(time.perf_counter() - began)
 
     def _bring_down(self, pairs: list[Pair]) -> None:
         for there, here in pairs:
-            self._lanes["gradients"].let_pass()
             began = time.perf_counter()
+            self._lanes["gradients"].let_pass()
             self._device.download([(here, there)])
             self._page_times[1].append(time.perf_counter() - began)
 

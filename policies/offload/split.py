@@ -19,19 +19,22 @@ class Costs(NamedTuple):
     state_s: float
     # Its gradients one way, or its weights the other, for an update on the CPU: 1/(2B).
     weights_s: float
+    # What its state also waits each way, for those and between its pages.
+    delay_s: float = 0
 
 
 def step_s(costs: Costs, subgroups: int, on_device: int, buffers: int) -> float:
     """`buffers` is how many subgroups the device has room for."""
     on_host = subgroups - on_device
-    journey_s = 2 * costs.state_s + costs.device_s
+    one_way_s = costs.state_s + costs.delay_s
+    journey_s = 2 * one_way_s + costs.device_s
     busiest = [
         on_host * costs.host_s + 2 * costs.weights_s if on_host else 0,
         on_device * costs.state_s + on_host * costs.weights_s,
     ]
     if on_device:
         # The first subgroup must go up before any work, and the last come down after all.
-        pace_s = max(costs.state_s, costs.device_s, journey_s / buffers)
+        pace_s = max(one_way_s, costs.device_s, journey_s / buffers)
         busiest.append(journey_s + (on_device - 1) * pace_s)
     return max(busiest)
 
