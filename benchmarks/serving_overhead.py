@@ -1,6 +1,7 @@
 """The time that the scheduler adds to a step: beside a stock twin that makes the same batches."""
 
 import gc
+import itertools
 import tempfile
 import time
 from pathlib import Path
@@ -36,10 +37,11 @@ def measure(data: Path) -> dict[str, float]:
             for loop in ours, twin:
                 request = client.request(number, [number + 2] * prompt)
                 loop.add(request, int(lengths.output_tokens[number]))
+        too_long = client.request(REQUESTS, [1] * (SERVER.max_model_len - 1))
         # vLLM freezes its heap too. Full collections would fall on either twin by chance.
         gc.freeze()
         others_s = time.process_time() - time.thread_time()
-        steps = np.array(_step_together(ours, twin))
+        steps = np.array(_step_together(ours, twin, too_long))
         scheduler.shutdown()
         # The record's thread takes the GIL from the engine.
         writer_s = (time.process_time() - time.thread_time() - others_s) / len(steps)
@@ -56,16 +58,16 @@ def measure(data: Path) -> dict[str, float]:
     }
 
 
-def _step_together(ours: Any, twin: Any) -> list[tuple[int, float, float]]:
+def _step_together(ours: Any, twin: Any, too_long: Any) -> list[tuple[int, float, float]]:
     steps, queue = [], twin.scheduler.waiting
-    # The twin's queue shows it only those that ours has started.
+    # The twin's queue shows it those that ours has started, and then one to look up and refuse.
     queued = {request.request_id: request for request in queue}
     while ours.scheduler.get_request_counts()[1]:
-        before = {request.request_id for request in ours.scheduler.waiting}
+        head = list(itertools.islice(ours.scheduler.waiting, RUNNING))
         ours_s = _timed(ours)
-        started = before - {request.request_id for request in ours.scheduler.waiting}
         queue.clear()
-        queue.extend(queued[name] for name in sorted(started, key=int))
+        queue.extend(queued[each.request_id] for each in head if each.num_computed_tokens)
+        queue.append(too_long)
         steps.append((len(ours.scheduler.running), ours_s, _timed(twin)))
         if ours.computed_tokens != twin.computed_tokens:
             raise SystemExit(f"the twins' batches differ at step {len(steps)}")

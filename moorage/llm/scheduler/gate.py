@@ -10,7 +10,9 @@ from moorage.policies.llm.admission import Futures, Verdict
 # Until a request leaves, the outlook changes slowly.
 _HOLD_STEPS = 16
 # Futures are sampled anew once that share of the batch has come or gone.
-_STALE_SHARE = 1 / 8
+_STALE_SHARE = 1 / 5
+# Until that share has gone, a request that is held starts only if it runs no risk.
+_SLIGHT_SHARE = 1 / 64
 # Only priorities let others pass a request that is held. After so many it is held no more.
 _MOST_PASSES = 8
 
@@ -49,9 +51,9 @@ class Gate:
             or (hold and self._admissions - hold.admissions >= _MOST_PASSES)
             or (self._has_priorities and any(request.priority < r.priority for r in running))
         )
-        is_recent = hold and self.steps < hold.steps + _HOLD_STEPS
-        if hold and not is_exempt and is_recent and hold.departures == self._departures:
-            return hold.verdict
+        recent = hold if hold and self.steps < hold.steps + _HOLD_STEPS else None
+        if recent and not is_exempt and recent.departures == self._departures:
+            return recent.verdict
         groups = hits.blocks if hits else ()
         shared_blocks = sum(block.ref_cnt > 0 for group in groups for block in group)
         self.forecast.note(request, shared_blocks)
@@ -63,6 +65,8 @@ class Gate:
         futures = self._current_futures()
         if free_blocks - needed_blocks >= self._riskless_blocks(request, futures):
             return None
+        if recent and self._departures - recent.departures <= _SLIGHT_SHARE * len(running):
+            return recent.verdict
         verdict = self.forecast.judge(request, futures, free_blocks)
         if verdict.admits:
             return None
@@ -88,8 +92,9 @@ class Gate:
         if self._futures is None or is_stale:
             self._futures = self.forecast.futures(running)
             self._room_needed.clear()
-            self._stale_at_steps = self.steps + _HOLD_STEPS
-            self._stale_at_changes = changes + int(_STALE_SHARE * len(running))
+            slack = int(_STALE_SHARE * len(running))
+            self._stale_at_steps = self.steps + max(slack, _HOLD_STEPS)
+            self._stale_at_changes = changes + slack
         return self._futures
 
     def _riskless_blocks(self, request: Any, futures: Futures) -> float:
