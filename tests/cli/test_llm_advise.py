@@ -15,8 +15,10 @@ from benchmarks.serving_advice_models import (
     LLAMA_70B,
     LLAMA_405B,
     MODELS,
+    QWEN_7B,
     QWEN_32B,
     text,
+    yarn,
 )
 from moorage.cli.main import application
 from moorage.errors import BadInputError
@@ -143,6 +145,16 @@ def test_our_scheduler_is_named_where_the_cache_is_the_bound_and_vllm_can_take_i
     assert "--scheduler-cls moorage.llm.Scheduler" in advise(QWEN_32B, tight)["vllm"]
     assert "--scheduler-cls" not in advise(QWEN_32B, f"{tight} --vllm-version 0.19.1")["vllm"]
     assert "--scheduler-cls" not in advise(LLAMA_8B)["vllm"]
+    piped = advise(LLAMA_405B, "--gpu H200 --gpus 9 --gpus-per-node 9 --max-model-len 8K")
+    assert (piped["layouts"][0]["pp"], piped["layouts"][0]["bound"]) == (9, "capacity")
+    assert "--scheduler-cls" not in piped["vllm"] and "scheduler" not in " ".join(piped["notes"])
+
+
+def test_a_length_that_only_some_releases_allow_is_printed_only_if_asked_for_and_is_said():
+    stretched = QWEN_7B | {"rope_scaling": yarn(32)}
+    usual, longer = run(stretched), run(stretched, "--max-model-len 128K")
+    assert "--max-model-len 32768 " in usual and "YaRN" not in usual
+    assert "--max-model-len 131072 " in longer and "refuse more than 32,768 tokens" in longer
 
 
 def test_replicas_of_a_dense_model_are_one_server_a_node_and_those_of_a_mixture_are_apart():
@@ -175,7 +187,9 @@ def test_a_layout_that_is_nearly_as_fast_and_much_quicker_for_each_request_is_po
 
 def test_a_fit_that_later_releases_would_not_start_is_said():
     flags = "--gpus 2 --max-model-len 20000"
-    assert "the first layout would not start" in run(LLAMA_70B, flags)
+    said = run(LLAMA_70B, flags)
+    assert "the first layout would not start" in said
+    assert "capacity" in said and "--scheduler-cls" not in said
     assert advise(LLAMA_70B, f"{flags} --gpu-memory-utilization 0.9 --vllm-version 0.32", status=1)
 
 
@@ -188,10 +202,9 @@ def test_a_trace_sets_the_lengths_and_what_it_loses_is_said():
     assert "Skipped 1 row" in said and "33% of the requests are left out" in said
 
 
-def test_a_lone_config_is_served_by_the_name_in_it_or_by_none():
-    for name, served in (("org/Name-8B", "org/Name-8B"), ("--x/$(y)", "MODEL")):
-        saved(LLAMA_8B | {"_name_or_path": name})
-        assert advise("model/config.json")["vllm"].startswith(f"vllm serve {served} ")
+def test_a_lone_config_is_not_served_by_the_name_in_it_which_may_be_its_base_models():
+    saved(LLAMA_8B | {"_name_or_path": "org/Base-8B"})
+    assert advise("model/config.json")["vllm"].startswith("vllm serve MODEL ")
     Path("model/model.safetensors").touch()
     assert os.path.abspath("model") in advise("model/config.json")["vllm"]
 

@@ -26,7 +26,7 @@ def advise(
     gpu: Annotated[
         str,
         typer.Option(
-            metavar="NAME", help="Such as H100-80GB, or memory=48G,bandwidth=864,tflops=362."
+            metavar="NAME", help="Such as H100-80GB, or memory=44G,bandwidth=864,tflops=362."
         ),
     ],
     gpus: Annotated[int, typer.Option(min=1, max=4096, metavar="N", help="How many in all.")] = 1,

@@ -118,11 +118,7 @@ def _add_lines(
         if part:
             advice.notes.append(f"One replica needs only --gpu-mem={part.gib}G; see --gpus 1.")
     advice.sbatch, advice.vllm = lines.sbatch, lines.vllm
-    advice.notes += notes.on_best(question, flags, best)
-    if lines.servers > 1:
-        advice.notes.append(
-            f"That is {lines.servers} servers, on ports from 8000; spread the requests over them."
-        )
+    advice.notes += [*notes.on_best(question, flags, best), *notes.on_lines(lines)]
     if found.model is None:
         advice.notes.append(f"For {_PLACEHOLDER}, write the model's name or its weights' folder.")
     if "auto_map" in found.config:

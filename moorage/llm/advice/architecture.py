@@ -34,6 +34,7 @@ def read(values: Mapping[str, Any], quantization: str | None = None) -> Model:
         ),
         tower=towers.tower(config, found.multimodal, hidden_size) if found.multimodal else Tower(),
         longest_tokens=positions.longest_tokens(text, found.kind),
+        agreed_tokens=positions.agreed_tokens(text, found.kind),
         default_tokens=positions.default_tokens(text, found.kind),
         allows_float16=family.allows_float16,
     )

@@ -91,6 +91,7 @@ FAMILIES = {
     "hunyuan_v1_dense": Family("HunYuanDenseV1"),
     "internlm2": _older("InternLM2"),
     "internlm3": Family("InternLM3"),
+    "kimi_k2": Family("", _DEEPSEEK_3, block="mlp"),
     "llama": Family("Llama LLaMA"),
     "llama4_text": Family("Llama4", _LLAMA_4, full_every=4, block="feed_forward"),
     "minimax_m2": Family("MiniMaxM2", _KV_8 | _HEAD_128, block="block_sparse_moe"),
@@ -129,6 +130,7 @@ class Multimodal(NamedTuple):
 
 MULTIMODAL = {
     "gemma3": Multimodal("Gemma3", "gemma3_text"),
+    "kimi_k25": Multimodal("KimiK25", "kimi_k2"),
     "kimi_vl": Multimodal("KimiVL", "deepseek_v3"),
     "llama4": Multimodal("Llama4", "llama4_text"),
     "llava": Multimodal("Llava", "llama"),

@@ -86,7 +86,7 @@ _RATES = {
     "network": "network_gb_s",
     "capability": "capability",
 }
-_EXAMPLE = "memory=48G,bandwidth=864,tflops=362"
+_EXAMPLE = "memory=44G,bandwidth=864,tflops=362"
 _NOISE = re.compile(
     r"nvidia|tesla|geforce|amd|instinct|rtx|hbm\d?e?|generation|blackwell|server|edition|[hd]gx"
 )

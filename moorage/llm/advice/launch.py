@@ -4,7 +4,7 @@ import shlex
 from typing import NamedTuple
 
 from moorage.llm.advice.engine import Flags
-from moorage.llm.advice.ranking import Question, Ranked
+from moorage.llm.advice.ranking import Question, Ranked, Rejected, start
 from moorage.llm.advice.share import Share
 from moorage.llm.scheduler.support import OLDEST
 
@@ -20,11 +20,17 @@ class Launch(NamedTuple):
     vllm: str
     # Each has its own address.
     servers: int
+    # By our scheduler.
+    scheduled: bool
 
 
-def schedules(flags: Flags, ranked: Ranked) -> bool:
-    """Whether our scheduler is worth having, and can be had."""
-    return ranked.bound == "capacity" and (flags.version or OLDEST) >= OLDEST
+def _schedules(flags: Flags, question: Question, ranked: Ranked) -> bool:
+    """Whether our scheduler is worth having, and can be had. It is untried in a pipeline."""
+    if ranked.bound != "capacity" or ranked.layout.pp > 1 or (flags.version or OLDEST) < OLDEST:
+        return False
+    # The releases that take it have less room for the cache.
+    later = question._replace(engine=question.engine._replace(later=True))
+    return not isinstance(start(later, ranked.layout), Rejected)
 
 
 def launch(
@@ -36,6 +42,7 @@ def launch(
     most = 1 if question.model.experts_per_token else max(1, question.gpus_per_node // (tp * pp))
     together = max(count for count in range(1, most + 1) if dp % count == 0)
     servers, gpus = dp // together, together * tp * pp // nodes
+    scheduled = _schedules(flags, question, ranked)
     options: dict[str, object] = {
         "data-parallel-size": together if together > 1 else None,
         "tensor-parallel-size": tp if tp > 1 else None,
@@ -51,7 +58,7 @@ def launch(
         "dtype": flags.dtype,
         "kv-cache-dtype": flags.kv_cache_dtype,
         "quantization": flags.quantization,
-        "scheduler-cls": SCHEDULER if schedules(flags, ranked) else None,
+        "scheduler-cls": SCHEDULER if scheduled else None,
     }
     words = ["vllm", "serve", model]
     for name, value in options.items():
@@ -66,7 +73,7 @@ def launch(
     cpus = _CPUS + _CPUS_A_GPU * gpus
     asks += [f"--cpus-per-task={cpus}", f"--mem={_GIB_A_GPU * gpus}G"]
     script = _on_nodes(script, nodes, cpus) if nodes > 1 else script
-    return Launch(shlex.join(["sbatch", *asks, "--wrap", script]), vllm, servers)
+    return Launch(shlex.join(["sbatch", *asks, "--wrap", script]), vllm, servers, scheduled)
 
 
 def _on_nodes(serve: str, nodes: int, cpus: int) -> str:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from moorage.llm.advice import launch, ranking
+from moorage.llm.advice import ranking
 from moorage.llm.advice.engine import LATER, MEASURED, Flags
+from moorage.llm.advice.launch import Launch
 from moorage.llm.advice.memory import CONTEXT_BYTES
 from moorage.llm.advice.ranking import Question, Ranked, Rejected
 from moorage.llm.scheduler.support import OLDEST
@@ -45,6 +46,13 @@ def on_order(ranked: list[Ranked]) -> Iterator[str]:
         yield "Published pipelines were slower than modelled, so try the next layout too."
 
 
+def on_lines(lines: Launch) -> Iterator[str]:
+    if lines.scheduled:
+        yield f"The scheduler needs vLLM {_named(OLDEST)} or later, with Moorage beside it."
+    if lines.servers > 1:
+        yield f"That is {lines.servers} servers, on ports from 8000; spread the requests over them."
+
+
 def on_best(question: Question, flags: Flags, best: Ranked) -> Iterator[str]:
     engine, budget, gpu = question.engine, best.replica.budget, question.gpu
     if flags.version is None:
@@ -67,8 +75,11 @@ def on_best(question: Question, flags: Flags, best: Ranked) -> Iterator[str]:
             f"--gpu-memory-utilization {engine.utilization:g} leaves less than the "
             f"{format_size(int(outside_bytes))} that vLLM takes beyond it, so it may not start."
         )
-    if launch.schedules(flags, best):
-        yield f"The scheduler needs vLLM {_named(OLDEST)} or later, with Moorage beside it."
+    if best.engine.max_model_len > (agreed := question.model.agreed_tokens):
+        yield (
+            f"Some releases of vLLM refuse more than {agreed:,} tokens, unless the config's "
+            "max_position_embeddings and its YaRN factor both allow them."
+        )
     if best.pace.host_bound:
         yield "The GPUs wait for vLLM's own work on the CPU, so a smaller GPU may do as well."
     if any(question.model.tower):

@@ -20,8 +20,16 @@ def longest_tokens(text: Fields, kind: str) -> int:
     return trained_tokens(text) if kind == "gemma3_text" else _stretched(text, _ropes(text)[0])
 
 
+def agreed_tokens(text: Fields, kind: str) -> int:
+    """What every release allows. For YaRN, 0.28 goes by its factor, and 0.32 ignores that."""
+    rope = _ropes(text)[0]
+    if _kind(rope) != "yarn" or text.has("model_max_length"):
+        return longest_tokens(text, kind)
+    return min(trained_tokens(text), _yarn_tokens(text, rope))
+
+
 def default_tokens(text: Fields, kind: str) -> int:
-    longest = longest_tokens(text, kind)
+    longest = agreed_tokens(text, kind)
     if _kind(_ropes(text)[0]) in ("longrope", "su"):
         return text.count("original_max_position_embeddings", default=longest)
     return longest
@@ -51,9 +59,13 @@ def _kind(rope: Fields) -> str:
     return rope.text("rope_type", "type")
 
 
+def _yarn_tokens(text: Fields, rope: Fields) -> int:
+    original = rope.count("original_max_position_embeddings", default=trained_tokens(text))
+    return max(1, int(original * rope.factor("factor")))
+
+
 def _stretched(text: Fields, rope: Fields) -> int:
     trained = trained_tokens(text)
     if _kind(rope) == "yarn":
-        original = rope.count("original_max_position_embeddings", default=trained)
-        return max(trained, int(original * rope.factor("factor")))
+        return max(trained, _yarn_tokens(text, rope))
     return max(1, int(trained * rope.factor("factor"))) if _kind(rope) in _STRETCHING else trained

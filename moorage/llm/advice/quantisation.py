@@ -173,6 +173,14 @@ def applied(model: Model, config: Fields, flag: str | None) -> Model:
         layer._replace(matrices=tuple(stored(at, matrix) for matrix in layer.matrices))
         for at, layer in enumerate(model.layers)
     )
+    only_cache = scheme.quantisation.fp8_cache and not scheme.rules
+    formats = (matrix.format for layer in layers for matrix in layer.matrices)
+    # Counting them all whole would be a guess.
+    if config.values and not only_cache and not any(formats):
+        raise BadInputError(
+            f"its quantisation, {scheme.quantisation.method}, cannot be modelled: it names none of "
+            "the matrices that are known"
+        )
     return model._replace(layers=layers, quantisation=scheme.quantisation)
 
 

@@ -85,8 +85,9 @@ class Model(NamedTuple):
     position_parameters: int
     rotary_values: int
     tower: Tower
-    # What --max-model-len may be, and is by default.
+    # What --max-model-len may be in some release of vLLM, in all of them, and is by default.
     longest_tokens: int
+    agreed_tokens: int
     default_tokens: int
     allows_float16: bool
     quantisation: Quantisation | None = None

@@ -23,7 +23,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt")
 
 class Source(NamedTuple):
     config: dict[str, Any]
-    # What to give `vllm serve`. None for a config with no weights beside it and no name in it.
+    # What to give `vllm serve`. None for a config with no weights beside it.
     model: str | None
 
 
@@ -47,9 +47,8 @@ def find(given: str) -> Source:
             # Not resolved: the files in the hub's cache are links to one folder of blobs.
             folder = os.path.abspath(path.parent)
             return Source(config, folder if folder.isprintable() else None)
-    # A quantised copy keeps the name of the model that it was made from.
-    name = "" if Fields(config).has(*KEYS) else str(config.get("_name_or_path"))
-    return Source(config, name if "/" in name and _HUB_NAME.fullmatch(name) else None)
+    # Not `_name_or_path`: a tuned or quantised copy keeps the name of the model that it came from.
+    return Source(config, None)
 
 
 def _read(path: Path) -> dict[str, Any]:

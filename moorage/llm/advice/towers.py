@@ -10,7 +10,7 @@ def _sizes(layers: int, width: int, inner: int) -> dict[str, object]:
 
 # Their classes' own, by the whole model's type. SigLIP's and CLIP's are the same.
 _DEFAULTS = {
-    "kimi_vl": _sizes(27, 1152, 4304),
+    **dict.fromkeys(("kimi_k25", "kimi_vl"), _sizes(27, 1152, 4304)),
     "llama4": _sizes(34, 768, 5632),
     "mistral3": _sizes(24, 1024, 4096),
     "qwen2_vl": _sizes(32, 0, 0) | {"embed_dim": 1280},

@@ -86,7 +86,7 @@ def test_vllm_builds_and_logs_the_same_cache_in_the_same_memory(vllm, monkeypatc
     "config",
     [
         QWEN_7B | {"rope_scaling": {"type": "linear", "factor": 2.0}},
-        QWEN_7B | {"rope_scaling": yarn(8)},
+        QWEN_7B | {"rope_scaling": yarn(32)},
         MODELS["gemma-3-4b-it"]["text_config"],
         MODELS["gpt-oss-20b"] | {"quantization_config": None},
         MODELS["DeepSeek-V2-Lite-Chat"],

@@ -37,6 +37,12 @@ def test_parameters_are_those_of_the_checkpoint(config, millions):
     assert read(config).parameters / 1e6 == pytest.approx(millions, rel=0.002)
 
 
+def test_a_nested_config_may_hold_the_quantisation_and_go_by_another_name():
+    text = DEEPSEEK_R1 | {"model_type": "kimi_k2"}
+    model = read({"architectures": ["KimiK25ForConditionalGeneration"], "text_config": text})
+    assert model.layers == read(DEEPSEEK_R1).layers and model.tower.split > 4e8
+
+
 def test_a_nested_config_has_its_classes_defaults():
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
     model = read(
@@ -74,7 +80,8 @@ def test_windows_follow_each_familys_own_keys(fields, windows):
     [
         ({"rope_type": "llama3", "factor": 8}, 32_768, 32_768),
         ({"type": "linear", "factor": 2}, 65_536, 65_536),
-        ({"type": "yarn", "factor": 4, "original_max_position_embeddings": 32_768}, 2**17, 2**17),
+        ({"type": "yarn", "factor": 4, "original_max_position_embeddings": 32_768}, 2**15, 2**17),
+        ({"type": "yarn", "factor": 4, "original_max_position_embeddings": 4096}, 2**14, 2**15),
         ({"type": "longrope"}, 4096, 32_768),
     ],
 )
@@ -137,7 +144,8 @@ def test_any_one_spoilt_value_gives_an_answer_or_a_message(config, data, value):
 
 
 # Those that bring their own code.
-NOT_IN_TRANSFORMERS = {"chatglm", "deepseek", "exaone", "internlm2", "internlm3", "kimi_vl"}
+NOT_IN_TRANSFORMERS = {"chatglm", "deepseek", "exaone", "internlm2", "internlm3"}
+NOT_IN_TRANSFORMERS |= {"kimi_k2", "kimi_k25", "kimi_vl"}
 SAID = {
     "bloom": {"hidden_size": 1024},
     "deepseek_v2": {"num_experts_per_tok": 6},

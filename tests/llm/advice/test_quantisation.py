@@ -73,6 +73,8 @@ def test_a_checkpoint_can_ask_for_an_8_bit_cache():
     plain = quantised(LLAMA_8B, "modelopt", quant_algo="FP8")
     asking = quantised(LLAMA_8B, "modelopt", quant_algo="FP8", kv_cache_quant_algo="FP8")
     assert judged(asking).logged[0] == pytest.approx(2 * judged(plain).logged[0], abs=16)
+    only = quantised(LLAMA_8B, "compressed-tensors", kv_cache_scheme={"num_bits": 8})
+    assert judged(only).logged[0] == pytest.approx(2 * judged(LLAMA_8B).logged[0], abs=16)
 
 
 def test_a_split_must_leave_whole_groups():
@@ -92,9 +94,11 @@ def test_an_old_gpu_is_refused_what_vllm_does_not_run_on_it():
     [
         (LLAMA_8B, "awq", "not quantised"),
         (DEEPSEEK_R1, "awq", "this checkpoint is fp8"),
+        (quantised(LLAMA_8B, "compressed-tensors"), None, "names none of the matrices"),
+        (compressed(LLAMA_8B, ["NovelLinear"], num_bits=4), None, "names none of the matrices"),
         (quantised(LLAMA_8B, "fp8", ignore=["re:("]), None, "bad pattern"),
     ],
 )
-def test_a_quantisation_that_vllm_would_refuse_is_refused(config, flag, cause):
+def test_a_quantisation_that_is_wrong_or_not_understood_is_refused(config, flag, cause):
     with pytest.raises(BadInputError, match=cause):
         read(config, flag)
