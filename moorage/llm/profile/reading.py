@@ -18,7 +18,8 @@ from moorage.llm.record import Finished, Held, Run, Step
 from moorage.units import format_count, printable
 
 _FIRST_LINE = re.compile(rb'"kind"\s*:\s*"run"')
-_SUFFIXES = re.compile(r"\.dp\d+(?=\.|$)|(\.(jsonl|ndjson|json))?(\.gz)?$")
+_ENGINE = re.compile(r"\.dp\d+(?=\.|$)")
+_SUFFIXES = re.compile(rf"{_ENGINE.pattern}|(\.(jsonl|ndjson|json))?(\.gz)?$")
 _PACKED = {b"\xfd7zXZ": "xzcat", b"BZh": "bzcat", b"\x28\xb5\x2f\xfd": "zstdcat"}
 
 
@@ -127,7 +128,11 @@ class Reader:
     def _note_other_engines(self, names: Sequence[str]) -> None:
         read = {os.path.realpath(name) for name in names}
         for folder, wanted in sorted({(Path(n).parent, stem(Path(n).name)) for n in names}):
-            for path in sorted(folder.glob("*.dp[0-9]*")):
+            others = set(folder.glob("*.dp[0-9]*"))
+            # Engine 0 has no tag, so `NAME.dp*` leaves it out.
+            tagged = (path for path in others if os.path.realpath(path) in read)
+            others |= {folder / _ENGINE.sub("", path.name) for path in tagged}
+            for path in sorted(filter(os.path.isfile, others)):
                 if stem(path.name) == wanted and os.path.realpath(path) not in read:
                     self.notes.append(
                         f"{printable(str(path))} is another engine's record, and was not named."

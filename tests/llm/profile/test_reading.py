@@ -185,6 +185,15 @@ def test_folder_gives_each_engine_once_and_ignores_other_files(tmp_path):
     assert "a.dp1.jsonl.gz is another engine's record" in read(tmp_path / "a.jsonl").notes[0]
 
 
+def test_naming_only_the_tagged_engines_notes_the_first(tmp_path):
+    (tmp_path / "a.dp1.jsonl").write_bytes(text([run_with(engine=1), *LINES[1:]]))
+    assert read(tmp_path / "a.dp1.jsonl").notes == []
+
+    (tmp_path / "a.jsonl").write_bytes(FIRST)
+    (note,) = read(tmp_path / "a.dp1.jsonl").notes
+    assert "a.jsonl is another engine's record" in note
+
+
 def test_only_the_longest_of_many_runs_are_kept_in_detail(tmp_path):
     runs = [[run_with(engine=at), *LINES[1 : 20 + 5 * (at * 5 % 12)]] for at in range(12)]
 
