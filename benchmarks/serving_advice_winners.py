@@ -136,6 +136,10 @@ def measure(all_reduces: Path, draws: int = DRAWS) -> dict[str, object]:
     drawn = np.exp(np.random.default_rng(0).uniform(low, high, (draws, len(low))))
     return {
         "winners": len(PUBLISHED) - len(lost(fitted)),
+        "winners_first_of_all_layouts": sum(
+            each["published_winner"] == each["first_of_all_layouts"]
+            for each in comparisons.values()
+        ),
         "winners_as_batches": sum(each[0] < min(each[1:]) for each in batches_s.values()),
         "winners_comparisons": comparisons,
         "winners_fitted": links,
