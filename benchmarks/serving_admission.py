@@ -11,6 +11,7 @@ from moorage.policies.llm.cost import StepCost
 
 WATERMARKS = 0, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5
 COSTS = {"cheap": StepCost(7e-3, 25e-6), "dear": StepCost(7e-3, 250e-6)}
+NEAR_CAPACITY = 0.9
 # A source, its requests and the cache. The longest reasoning answers have 30,000 tokens.
 CASES = {
     "chat": ("azure2023_conv.csv", 600, 16384),
@@ -35,8 +36,28 @@ def measure(data: Path, seed: int) -> dict[str, Any]:
         "preemptions": sum(row["preemptions"] for row in rows),
         "best_watermark_preemptions": sum(row["best_watermark_preemptions"] for row in rows),
         "stock_preemptions": sum(row["stock_preemptions"] for row in rows),
+        **_near_capacity(data, seed),
         "admission_cases": rows,
     }
+
+
+def _near_capacity(data: Path, seed: int) -> dict[str, float]:
+    """What holding requests back does to their waits, where arrivals set the pace."""
+    from moorage.llm.replay.run import replay
+
+    first_token, latency = [], []
+    for name in "chat", "long_prompt":
+        source, count, cache_tokens = CASES[name]
+        lengths = traffic.load(str(data / source), count=count // 2)
+        for cost in COSTS.values():
+            server = Server(cache_tokens, cost=cost)
+            busy_s = replay(prepare(lengths, server.max_model_len), server, Policy()).seconds
+            rate = NEAR_CAPACITY * len(lengths) / busy_s
+            workload = prepare(lengths, server.max_model_len, str(rate), seed)
+            stock, ours = (replay(workload, server, Policy(each)) for each in (False, True))
+            first_token.append(ours.first_token_mean_s / stock.first_token_mean_s)
+            latency.append(ours.latency_mean_s / stock.latency_mean_s)
+    return {"first_token_vs_stock": max(first_token), "latency_vs_stock": max(latency)}
 
 
 def _compare(name: str, prefix_caching: bool, data: Path, seed: int) -> list[dict[str, Any]]:

@@ -9,15 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage.policies.llm.cost import StepCost
-
 Floats = NDArray[np.float64]
 
 # Starting now is compared with starting when so many requests have left.
-_DEPARTURES = 1, 2, 4, 8
+_DEPARTURES = 1, 2, 6, 18
 # A request that waits chooses again with more knowledge, so a fixed delay understates the worth
-# of waiting. From 0.3 to 0.7 the results on synthetic traffic are alike.
-_IDLE_WEIGHT = 0.5
+# of waiting. From 0.2 to 0.5 the results on synthetic traffic are alike.
+_IDLE_WEIGHT = 0.4
 # Requests within sliding windows do not grow at all.
 _LEAST_RATE = 1e-9
 
@@ -35,17 +33,16 @@ class Newcomer(NamedTuple):
     blocks_per_token: float
     # In each future.
     remaining_tokens: Floats
+    # Those that a preemption has left in the prefix cache, which the others' growth takes first.
+    left_blocks: int = 0
 
 
 class Prices(NamedTuple):
     # Of a block that lies idle for a step, in a server with a queue.
     idle_s: float
-    # Of losing a block of the request that asks.
-    recompute_s: float
-
-    @classmethod
-    def of(cls, cost: StepCost, cache_blocks: int, recomputed_tokens_per_block: float) -> "Prices":
-        return cls(cost.step_s / cache_blocks, cost.token_s * recomputed_tokens_per_block)
+    # Of computing a block, and the share of them that a preemption loses.
+    block_s: float
+    lost_share: float = 1
 
 
 class Verdict(NamedTuple):
@@ -92,7 +89,7 @@ class Futures:
         return float(grown.max())
 
     def judge(self, newcomer: Newcomer, free_blocks: float, prices: Prices) -> Verdict:
-        blocks, growth, length = newcomer
+        blocks, growth, length, left_blocks = newcomer
         # Most departures come when the cache cannot be full, or after the newcomer's own.
         horizon = length.max() + self._longest_delay
         count = self._earliest.searchsorted(horizon) + 1
@@ -114,7 +111,10 @@ class Futures:
         grown = blocks + growth * run_steps
         lost_blocks = (is_preempted * grown).sum(1) / len(self)
         idle_steps = np.minimum(self._delays[1:], run_steps[0]).sum(1) / len(self)
-        recompute_s = prices.recompute_s * (lost_blocks[0] - lost_blocks[1:])
+        recompute_s = prices.block_s * prices.lost_share * (lost_blocks[0] - lost_blocks[1:])
         gain_s = _IDLE_WEIGHT * prices.idle_s * grown[0].sum() / len(self) * idle_steps
+        if left_blocks:
+            taken = np.minimum(self._rate[:, 0] * self._delays[1:], left_blocks)
+            gain_s += prices.block_s * taken.sum(1) / len(self)
         best = (recompute_s - gain_s).argmax()
         return Verdict(int(preempted) / len(self), float(gain_s[best]), float(recompute_s[best]))

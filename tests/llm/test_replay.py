@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from moorage.cli.main import application
-from moorage.errors import BadInputError
+from moorage.errors import BadInputError, MoorageError
 
 pytestmark = pytest.mark.xdist_group("vllm")
 
@@ -43,6 +43,12 @@ def test_requests_come_at_their_times_or_at_a_rate(vllm, trace, arrivals, last_s
     assert found["policies"][0]["seconds"] == pytest.approx(last_s + 0.007 + 40 * 25e-6)
 
 
+def test_a_scheduler_that_has_stepped_aside_gives_no_figures(vllm, trace, monkeypatch):
+    monkeypatch.setattr("moorage.llm.scheduler.gate.Gate.admit", lambda *_: 1 / 0)
+    with pytest.raises(MoorageError, match="predictive: the scheduler failed"):
+        llm("replay", trace, "--policy", "predictive")
+
+
 def test_what_does_not_fit_is_said(vllm, trace):
     said = llm("replay", trace, "--cache-tokens", 104, "--policy", "stock")
 
@@ -52,7 +58,7 @@ def test_what_does_not_fit_is_said(vllm, trace):
 
 def test_the_profile_of_a_replay_has_its_totals_and_is_a_trace(vllm, tmp_path):
     record = tmp_path / "r.jsonl.gz"
-    server = "--cache-tokens", 6000, "--no-enable-prefix-caching", "--policy", "stock", "--json"
+    server = "--cache-tokens", "6,000", "--no-enable-prefix-caching", "--policy", "stock", "--json"
     (first,) = llm("replay", "chat", "--requests", 24, "--record", record, *server)["policies"]
     totals = llm("profile", record, "--report", tmp_path / "r.html", "--json")["totals"]
 
@@ -69,7 +75,8 @@ def test_the_profile_of_a_replay_has_its_totals_and_is_a_trace(vllm, tmp_path):
     [
         (["--policy", "watermark=10"], "watermark=10: write stock, predictive, or watermark=SHARE"),
         (["--policy", "best"], "--policy=best"),
-        (["--step-ms", "nan"], "--step-ms=nan: give a time above 0"),
+        (["--step-ms", "nan"], "--step-ms=nan: give a time from"),
+        (["--cache-tokens", "1,6"], "--cache-tokens=1,6: give a number from 32"),
         (["--arrivals", "soon"], "--arrivals=soon: write all, trace"),
         (["--arrivals", "trace"], "chat has no times"),
         (["--max-num-batched-tokens", 8], "vLLM needs at least --max-num-seqs"),

@@ -10,7 +10,7 @@ from moorage.policies.llm.lengths import Answers, Lengths
 from moorage.policies.llm.timing import Timings
 
 LUCK = -np.log1p(-(np.arange(1000) + 0.5) / 1000)[:, None]
-PRICES = Prices(idle_s=1e-5, recompute_s=1e-2)
+PRICES = Prices(idle_s=1e-5, block_s=1e-2)
 
 
 def test_the_caches_three_counts_of_blocks_agree():
@@ -101,13 +101,13 @@ def test_it_waits_for_a_departure_that_is_near_unless_recomputing_is_cheap():
 
     assert not verdict.admits
     # Two blocks last two requests 16 steps, in which it grows by one.
-    assert verdict.recompute_s == pytest.approx(41 * PRICES.recompute_s)
-    assert judge(asked, 42, PRICES._replace(recompute_s=1e-6)).admits
+    assert verdict.recompute_s == pytest.approx(41 * PRICES.block_s)
+    assert judge(asked, 42, PRICES._replace(lost_share=1e-4)).admits
     assert judge(asked, 46, PRICES).admits
 
 
 def test_a_long_run_before_a_preemption_is_worth_its_cost():
-    prices = Prices(idle_s=1e-5, recompute_s=1e-3)
+    prices = Prices(idle_s=1e-5, block_s=1e-3)
 
     assert judge(batch((10, 4000), (10, 4000)), 400, prices) > (1, 0, 0)
     assert judge(batch((10, 4000), (10, 4000)), 400, prices).admits

@@ -1,6 +1,6 @@
 """`moorage llm replay`: what each admission policy would do with a trace."""
 
-import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from moorage.llm.replay.run import Outcome
 
 _POLICIES = "stock", "watermark=0.02", "watermark=0.1", "predictive"
+_MOST_CACHE_TOKENS = 64_000_000
 _PRESET_REQUESTS = {"chat": 300, "long-prompt": 200, "reasoning": 50}
 
 
@@ -33,9 +34,8 @@ def replay(
         ),
     ] = None,
     cache_tokens: Annotated[
-        int,
-        typer.Option(min=32, max=1 << 26, metavar="N", help="The KV cache, as vLLM logs its size."),
-    ] = 16384,
+        str, typer.Option(metavar="N", help="The KV cache, as vLLM logs its size.")
+    ] = "16384",
     requests: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Only the first N, or N of a preset.")
     ] = None,
@@ -68,7 +68,8 @@ def replay(
     if record:
         _check_record(record, len(policies))
     cost = StepCost(step_ms / 1000, token_ms / 1000)
-    server = Server(cache_tokens, max_num_seqs, max_num_batched_tokens, enable_prefix_caching, cost)
+    size = _parse_cache(cache_tokens)
+    server = Server(size, max_num_seqs, max_num_batched_tokens, enable_prefix_caching, cost)
     lengths = traffic.load(trace, count=requests or _PRESET_REQUESTS.get(trace), seed=seed)
     workload = prepare(lengths, server.max_model_len, arrivals, seed)
 
@@ -103,13 +104,22 @@ def replay(
 
 def _check(step_ms: float, token_ms: float, seqs: int, batched_tokens: int) -> None:
     for flag, value in ("--step-ms", step_ms), ("--token-ms", token_ms):
-        if not 0 < value < math.inf:
-            raise BadInputError(f"{flag}={value:g}: give a time above 0")
+        if not 1e-6 <= value <= 1e6:
+            raise BadInputError(f"{flag}={value:g}: give a time from 0.000001 to 1000000")
     if batched_tokens < seqs:
         raise BadInputError(
             f"--max-num-batched-tokens={batched_tokens}: vLLM needs at least "
             f"--max-num-seqs, which is {seqs}"
         )
+
+
+def _parse_cache(text: str) -> int:
+    is_number = re.fullmatch(r"[0-9]{1,9}|[0-9]{1,3}(,[0-9]{3}){1,2}", text.strip())
+    if not is_number or not 32 <= (tokens := int(text.replace(",", ""))) <= _MOST_CACHE_TOKENS:
+        raise BadInputError(
+            f"--cache-tokens={printable(text)}: give a number from 32 to {_MOST_CACHE_TOKENS:,}"
+        )
+    return tokens
 
 
 def _check_record(record: Path, policies: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from moorage.errors import MoorageError
 from moorage.llm.replay import engine
 from moorage.llm.replay.loop import Clock, Loop
 from moorage.llm.replay.server import Policy, Server
@@ -53,6 +54,8 @@ def replay(
         )
     finally:
         scheduler.shutdown()
+    if isinstance(scheduler, Scheduler) and scheduler._watch is None:
+        raise MoorageError(f"{policy}: the scheduler failed, as logged above, so it has no figures")
     first_s, last_s = first_s - workload.arrived_s, last_s - workload.arrived_s
     return Outcome(
         policy=str(policy),

@@ -107,7 +107,9 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
 
     def _step_aside(self) -> None:
         log.exception("moorage: the scheduler failed; vLLM's own goes on, without a record")
-        self._watch = None
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.abandon()
 
 
 class _AsyncScheduler(Scheduler, StockAsyncScheduler):  # type: ignore[misc]

@@ -11,6 +11,7 @@ from moorage.llm.record import Run, Step
 from moorage.policies.llm.admission import Floats, Futures, Newcomer, Prices, Running, Verdict
 from moorage.policies.llm.cost import StepCost
 from moorage.policies.llm.lengths import Answers, Ints, Lengths, class_of
+from moorage.policies.llm.losses import Losses
 from moorage.policies.llm.timing import Timings
 
 # Older answers are forgotten, so that it follows a change of traffic.
@@ -19,13 +20,12 @@ _KEPT_ANSWERS = 2048
 _REFIT_STEPS, _REFIT_SHARE = 256, 0.1
 # A large batch's own spread averages out, so it needs fewer futures.
 _DRAWS, _LEAST_FUTURES, _MOST_FUTURES = 4096, 16, 128
-_LOSS_MEMORY = 0.95
 # Its prompt, the least and the most of its answer, and the blocks that it shares.
 _FACTS = struct.Struct("4q")
 
 
 class Forecast:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, may_recover: bool) -> None:
         self._cache, self._max_model_len = run.cache, run.max_model_len
         self._block_tokens = max(group.block_tokens for group in run.groups)
         self._luck = _stratified_exponentials(_MOST_FUTURES, run.max_num_seqs + 1)
@@ -38,9 +38,7 @@ class Forecast:
         self._drawn: dict[tuple[int, int], tuple[Floats, list[float]]] = {}
         self._lengths_due = self._cost_due = self._answers_due = 0
         self._timings, self.cost = Timings(), StepCost()
-        # The prefix cache, or a connector, gives back part of what a preemption took.
-        self._lost_tokens = 1000.0
-        self._recomputed_tokens = self._lost_tokens / (2 if run.prefix_caching else 1)
+        self.losses = Losses(may_recover)
 
     def note(self, request: Any, shared_blocks: int) -> None:
         prompt, sampling = request.num_prompt_tokens, request.sampling_params
@@ -56,10 +54,6 @@ class Forecast:
                 answer = prompt, request.num_output_tokens, has_ended
                 self._answers[self._answered % _KEPT_ANSWERS] = answer
                 self._answered += 1
-
-    def resume(self, lost_tokens: int, recomputed_tokens: int) -> None:
-        self._lost_tokens = _LOSS_MEMORY * self._lost_tokens + lost_tokens
-        self._recomputed_tokens = _LOSS_MEMORY * self._recomputed_tokens + recomputed_tokens
 
     def step(self, step: Step) -> None:
         self._steps += 1
@@ -88,16 +82,16 @@ class Forecast:
         _, longest = self._draw(prompt, output)
         return int(min(max(longest[len(futures) - 1], least - output), most - output))
 
-    def judge(self, request: Any, futures: Futures, free_blocks: int) -> Verdict:
+    def judge(self, request: Any, futures: Futures, free_blocks: int, left_blocks: int) -> Verdict:
         prompt, least, most, shared = _FACTS.unpack(self._facts[request.request_id])
         output = request.num_output_tokens
         drawn, _ = self._draw(prompt, output)
         remaining = np.minimum(np.maximum(drawn[: len(futures)], least - output), most - output)
         tokens, ahead = prompt + output, self._whole_blocks(remaining.sum() / len(futures))
         blocks, later = self._cache.blocks_of(tokens), self._cache.blocks_of(tokens + ahead)
-        newcomer = Newcomer(blocks - shared, (later - blocks) / ahead, remaining)
-        recomputed = (tokens + ahead) / later * self._recomputed_tokens / self._lost_tokens
-        prices = Prices.of(self.cost, self._cache.blocks, recomputed)
+        newcomer = Newcomer(blocks - shared, (later - blocks) / ahead, remaining, left_blocks)
+        block_s = self.cost.token_s * (tokens + ahead) / later
+        prices = Prices(self.cost.step_s / self._cache.blocks, block_s, self.losses.share)
         return futures.judge(newcomer, free_blocks, prices)
 
     def _draw(self, prompt: int, output: int) -> tuple[Floats, list[float]]:

@@ -9,11 +9,12 @@ from moorage.policies.llm.admission import Futures, Verdict
 
 # Until a request leaves, the outlook changes slowly.
 _HOLD_STEPS = 16
-# Futures are sampled anew once that share of the batch has come or gone.
+# Futures are sampled anew once that share of the batch has come or gone, and in a small
+# batch at each change.
 _STALE_SHARE = 1 / 5
 # Until that share has gone, a request that is held starts only if it runs no risk.
 _SLIGHT_SHARE = 1 / 64
-# Only priorities let others pass a request that is held. After so many it is held no more.
+# Priorities can let others pass a request that is held. After so many it is held no more.
 _MOST_PASSES = 8
 
 
@@ -28,10 +29,11 @@ class _Hold:
 
 class Gate:
     def __init__(self, scheduler: Any, run: Run) -> None:
-        self.forecast = Forecast(run)
+        self.forecast = Forecast(run, run.prefix_caching or scheduler.connector is not None)
         self._scheduler, self._cache = scheduler, run.cache
         self._has_priorities = scheduler.scheduler_config.policy == "priority"
         self._holds: dict[str, _Hold] = {}
+        self._owing: dict[str, Any] = {}
         self._admissions = self._departures = self.steps = 0
         self._futures: Futures | None = None
         self._stale_at_steps = self._stale_at_changes = 0
@@ -41,7 +43,7 @@ class Gate:
     def is_held(self, request: Any) -> bool:
         return request.request_id in self._holds
 
-    def objection(self, request: Any, hits: Any, prefilling: dict[str, Any]) -> Verdict | None:
+    def objection(self, request: Any, hits: Any) -> Verdict | None:
         """`hits` are its blocks that the prefix cache has."""
         hold, running = self._holds.get(request.request_id), self._scheduler.running
         is_exempt = (
@@ -55,19 +57,22 @@ class Gate:
         if recent and not is_exempt and recent.departures == self._departures:
             return recent.verdict
         groups = hits.blocks if hits else ()
-        shared_blocks = sum(block.ref_cnt > 0 for group in groups for block in group)
+        users = [block.ref_cnt for group in groups for block in group if not block.is_null]
+        unused_blocks = users.count(0)
+        shared_blocks = len(users) - unused_blocks
         self.forecast.note(request, shared_blocks)
         free_blocks = self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
         needed_blocks = self._cache.blocks_of(request.num_tokens) - shared_blocks
         if is_exempt or needed_blocks > free_blocks:
             return None
-        free_blocks -= sum(map(self._owed_blocks, prefilling.values()))
+        free_blocks -= self._owed_blocks()
         futures = self._current_futures()
         if free_blocks - needed_blocks >= self._riskless_blocks(request, futures):
             return None
         if recent and self._departures - recent.departures <= _SLIGHT_SHARE * len(running):
             return recent.verdict
-        verdict = self.forecast.judge(request, futures, free_blocks)
+        left_blocks = unused_blocks if request.num_preemptions else 0
+        verdict = self.forecast.judge(request, futures, free_blocks, left_blocks)
         if verdict.admits:
             return None
         admissions = hold.admissions if hold else self._admissions
@@ -76,13 +81,16 @@ class Gate:
 
     def admit(self, request: Any) -> None:
         self._holds.pop(request.request_id, None)
+        self._owing[request.request_id] = request
         self._admissions += 1
 
-    def preempt(self) -> None:
+    def preempt(self, request: Any) -> None:
+        self._owing.pop(request.request_id, None)
         self._departures += 1
 
     def leave(self, request: Any, has_ended: bool) -> None:
         self._holds.pop(request.request_id, None)
+        self._owing.pop(request.request_id, None)
         self._departures += 1
         self.forecast.leave(request, has_ended)
 
@@ -92,7 +100,7 @@ class Gate:
         if self._futures is None or is_stale:
             self._futures = self.forecast.futures(running)
             self._room_needed.clear()
-            slack = int(_STALE_SHARE * len(running))
+            slack = max(int(_STALE_SHARE * len(running)) - 2, 0)
             self._stale_at_steps = self.steps + max(slack, _HOLD_STEPS)
             self._stale_at_changes = changes + slack
         return self._futures
@@ -104,7 +112,14 @@ class Gate:
             self._room_needed[doublings] = futures.room_needed(self._most_growth, 1 << doublings)
         return self._room_needed[doublings]
 
-    def _owed_blocks(self, request: Any) -> int:
+    def _owed_blocks(self) -> int:
         """A prompt that is computed in chunks takes its blocks in chunks."""
-        held = self._scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
-        return max(self._cache.blocks_of(request.num_tokens) - sum(map(len, held)), 0)
+        total = 0
+        for name, request in list(self._owing.items()):
+            held = sum(map(len, self._scheduler.kv_cache_manager.get_blocks(name).blocks))
+            # A running request's latest token has no block yet.
+            if (owed := self._cache.blocks_of(request.num_tokens - 1) - held) > 0:
+                total += owed
+            else:
+                del self._owing[name]
+        return total

@@ -24,7 +24,7 @@ class Ledger:
         self._clock, self._started = clock, clock()
         self._progress: dict[str, Progress] = {}
         # Running, and yet to catch up with their prompts or their lost tokens.
-        self.prefilling: dict[str, Any] = {}
+        self._prefilling: dict[str, Any] = {}
         self._numbers = itertools.count()
         self._preemptions = 0
         # Several are under way with asynchronous scheduling or a pipeline.
@@ -39,7 +39,10 @@ class Ledger:
         self._progress.setdefault(request.request_id, Progress(next(self._numbers), self.now_s()))
 
     def admit(self, request: Any) -> None:
-        self.prefilling[request.request_id] = request
+        self._prefilling[request.request_id] = request
+        if (progress := self._progress[request.request_id]).admitted_s is not None:
+            # A streaming session comes back with its answer so far in the cache.
+            progress.reached_tokens = max(progress.reached_tokens, request.num_computed_tokens)
 
     def reached_tokens(self, request: Any) -> int:
         return self._progress[request.request_id].reached_tokens
@@ -47,11 +50,11 @@ class Ledger:
     def preempt(self, request: Any) -> None:
         progress = self._progress[request.request_id]
         progress.reached_tokens = max(progress.reached_tokens, request.num_computed_tokens)
-        self.prefilling.pop(request.request_id, None)
+        self._prefilling.pop(request.request_id, None)
         self._preemptions += 1
 
     def leave(self, request: Any) -> Finished:
-        self.prefilling.pop(request.request_id, None)
+        self._prefilling.pop(request.request_id, None)
         progress = self._progress.pop(request.request_id)
         return Finished(
             arrived_s=progress.arrived_s,
@@ -71,8 +74,8 @@ class Ledger:
         scheduled = batch.num_scheduled_tokens
         step = Step(0, 0, preemptions=self._preemptions, hold=hold)
         self._preemptions = 0
-        for name in self.prefilling.keys() & scheduled.keys() if self.prefilling else ():
-            self._count_prefill(step, self.prefilling[name], scheduled[name], began_s)
+        for name in self._prefilling.keys() & scheduled.keys() if self._prefilling else ():
+            self._count_prefill(step, self._prefilling[name], scheduled[name], began_s)
         computed = batch.total_num_scheduled_tokens
         step.decode_tokens = computed - step.prefill_tokens - step.recomputed_tokens
         step.decodes = len(scheduled) - step.prefills
@@ -106,4 +109,4 @@ class Ledger:
         step.prefill_tokens += fresh
         step.prefills += bool(recomputed or fresh)
         if end >= request.num_tokens:
-            del self.prefilling[request.request_id]
+            del self._prefilling[request.request_id]

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from moorage.llm.record import Held, Hold
+from moorage.llm.record import Gap, Held, Hold
 from moorage.llm.scheduler.gate import Gate
 from moorage.llm.scheduler.ledger import Ledger
 from moorage.llm.scheduler.settings import Settings
@@ -43,7 +43,7 @@ class Watch:
         if self.gate is None:
             return False
         was_held = self.gate.is_held(request)
-        verdict = self.gate.objection(request, hits, self._ledger.prefilling)
+        verdict = self.gate.objection(request, hits)
         if verdict is None:
             return False
         if self._writer and not was_held:
@@ -61,17 +61,19 @@ class Watch:
         self._ledger.admit(request)
         if self.gate:
             self.gate.admit(request)
-            if (lost := self._ledger.reached_tokens(request)) and not request.num_computed_tokens:
-                self.gate.forecast.resume(lost, max(lost - found_tokens, 0))
+            lost_tokens = 0 if request.num_computed_tokens else self._ledger.reached_tokens(request)
+            self.gate.forecast.losses.admit(lost_tokens, found_tokens)
 
     def preempt(self, request: Any) -> None:
         self._hold = "cache"
         self._ledger.preempt(request)
         if self.gate:
-            self.gate.preempt()
+            self.gate.preempt(request)
 
     def scheduled(self, batch: Any) -> None:
         running, waiting = self._scheduler.get_request_counts()
+        # A streaming session that awaits its client is not waiting for the server.
+        waiting -= self._scheduler.num_waiting_for_streaming_input
         hold = self._hold or self._other_limit(batch, running) if waiting else ""
         step = self._ledger.begin(batch, self._began_s, hold)
         step.running, step.waiting = running, waiting
@@ -102,6 +104,12 @@ class Watch:
         if self._writer:
             self._writer.write(finished)
             self._save_if_idle(self._writer)
+
+    def abandon(self) -> None:
+        """The record is marked as short."""
+        if self._writer:
+            self._writer.write(Gap(1))
+        self.close()
 
     def close(self) -> None:
         if self._writer:

@@ -51,17 +51,14 @@ class Serving:
         for _ in range(count):
             self.outputs += self.loop.step()
 
-    def run(self, lengths=(), **options):
+    def run(self, lengths=(), steps_aside=False):
         for prompt, output in lengths:
-            self.add(prompt, output, **options)
+            self.add(prompt, output)
         while self.loop.is_busy:
             self.step()
         self.scheduler.shutdown()
+        assert (getattr(self.scheduler, "_watch", True) is None) == steps_aside
         return self
-
-    @property
-    def has_stepped_aside(self):
-        return self.scheduler._watch is None
 
     @property
     def preemptions(self):

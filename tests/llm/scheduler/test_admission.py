@@ -1,9 +1,11 @@
 """Our class on the makers' scheduler."""
 
+from unittest import mock
+
 import pytest
 
 from moorage.errors import BadInputError
-from moorage.llm.record import Held, Step
+from moorage.llm.record import Gap, Held, Step
 from moorage.policies.llm.cost import StepCost
 from tests.llm.scheduler.serving import DEAR, SMALL, Serving, lengths
 
@@ -47,6 +49,16 @@ def test_answers_of_dictated_lengths_are_seldom_preempted(windows):
     assert ours.loop.steps < 1.15 * stock.loop.steps
 
 
+@pytest.mark.parametrize(("prefix_caching", "most"), [(True, 1.02), (False, 0.9)])
+def test_it_risks_preemptions_that_the_prefix_cache_makes_good(prefix_caching, most):
+    server = SMALL._replace(cache_tokens=3120, prefix_caching=prefix_caching)
+    documents = [(1000, 40 + 7 * (number % 5)) for number in range(12)]
+    stock, ours = (Serving(mode, server).run(documents) for mode in (None, "enforce"))
+
+    assert stock.preemptions > 3
+    assert ours.clock.now_s < most * stock.clock.now_s
+
+
 def test_a_shared_prefix_is_counted_once():
     stock, ours = (Serving(mode) for mode in (None, "enforce"))
     for serving in stock, ours:
@@ -87,7 +99,7 @@ def test_a_request_as_large_as_the_cache_starts_amid_an_endless_stream():
         if large.num_output_tokens:
             break
 
-    assert large.num_output_tokens
+    assert large.num_output_tokens and serving.scheduler._watch
     assert not any(later.num_output_tokens for later in serving.requests[7:])
 
 
@@ -127,16 +139,30 @@ def test_aborted_requests_leave_nothing_behind():
     serving.scheduler.finish_requests(["0", "1"], RequestStatus.FINISHED_ABORTED)
     watch = serving.run(lengths(5)).scheduler._watch
 
-    assert not (watch.gate._holds or watch.gate.forecast._facts)
-    assert not (watch._ledger._progress or watch._ledger.prefilling or watch._ledger._under_way)
+    assert not (watch.gate._holds or watch.gate._owing or watch.gate.forecast._facts)
+    assert not (watch._ledger._progress or watch._ledger._prefilling or watch._ledger._under_way)
 
 
-def test_a_fault_of_ours_leaves_a_working_server(monkeypatch):
+def test_a_fault_of_ours_leaves_a_working_server_and_a_record_that_is_marked(monkeypatch, tmp_path):
     monkeypatch.setattr("moorage.policies.llm.admission.Futures.judge", lambda *_: 1 / 0)
-    stock, ours = (Serving(mode).run(lengths(10)) for mode in (None, "enforce"))
+    stock = Serving(None).run(lengths(10))
+    ours = Serving("enforce", record=tmp_path / "r").run(lengths(10), steps_aside=True)
 
-    assert ours.has_stepped_aside
     assert (ours.answers, ours.clock.now_s) == (stock.answers, stock.clock.now_s)
+    assert ours.lines(Gap)
+
+
+def test_a_burst_of_admissions_looks_at_each_requests_blocks_once():
+    serving = Serving("enforce", SMALL._replace(cache_tokens=1 << 20, max_num_batched_tokens=4096))
+    cache = serving.scheduler.kv_cache_manager
+    cache.get_blocks = mock.Mock(wraps=cache.get_blocks)
+    for _ in range(64):
+        serving.add(20, 5, max_tokens=5)
+    serving.step()
+
+    assert len(serving.scheduler.running) == 64
+    # vLLM looks twice itself.
+    assert cache.get_blocks.call_count <= 3 * 64
 
 
 def test_vllm_finds_the_class_by_name_and_the_environment_sets_it_up(monkeypatch, tmp_path):
