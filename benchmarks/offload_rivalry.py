@@ -60,7 +60,9 @@ def speed(home: Path, python: str, rounds: int) -> dict[str, Any]:
         return statistics.median(sum(step[key] for key in keys) for step in steps)
 
     def bytes_per_param(name: str) -> float:
-        return median(name, "read_bytes", "written_bytes") / reports[name][0]["params"]
+        steps = [step for report in reports[name] for step in report["steps"]]
+        moved = statistics.fmean(step["read_bytes"] + step["written_bytes"] for step in steps)
+        return moved / reports[name][0]["params"]
 
     best = min(RIVALS, key=lambda name: median(name, "step_s"))
     best_update_s = min(median(name, "update_s") for name in RIVALS)

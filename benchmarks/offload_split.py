@@ -19,8 +19,8 @@ SUBGROUPS = 40
 CAPACITY = 1 << 16
 # The emulation runs this much slower than the rates say, so that its sleeps, and not this
 # machine's own copies and arithmetic, set the pace.
-SLOWER = 400
-REPEATS = 3
+SLOWER = 800
+LEARNING_STEPS, REPEATS = 5, 3
 
 
 class Profile(NamedTuple):
@@ -64,7 +64,7 @@ def sweep(profile: Profile, folder: str) -> dict[str, object]:
     weights.grad = torch.randn_like(weights)
     with attached(device, host * scale):
         optimizer = OffloadedAdamW([weights], paths=[folder], host_cache=64 * 4 * CAPACITY)
-        for _ in range(2):
+        for _ in range(LEARNING_STEPS):
             optimizer.step()
         interleaver = optimizer._tenancy.store.interleavers[weights.device]
 

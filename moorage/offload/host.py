@@ -12,7 +12,7 @@ from moorage.offload.threads import Lanes
 from moorage.offload.work import Part, Planes, gather, scatter
 
 # Elements for each thread.
-_RUN = 1 << 16
+_RUN = 1 << 17
 # More would wait for the GIL; beyond this each lane has a team of threads.
 _MOST_LANES = 4
 

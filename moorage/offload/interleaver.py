@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import statistics
 import time
+from collections import deque
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -24,6 +25,7 @@ from moorage.policies.offload import split
 
 # Beyond one for each of the CPU's lanes: one coming down, one waiting, one going up.
 _SPARE_STAGINGS = 3
+_REMEMBERED_STEPS = 5
 _STAGES = "gradients", "weights", "state-up", "device", "state-down"
 
 T = TypeVar("T")
@@ -39,6 +41,7 @@ class Interleaver:
         self._lanes = {stage: Lanes(stage) for stage in _STAGES}
         self._all_stagings = [Staging(capacity) for _ in range(host.lanes.count + _SPARE_STAGINGS)]
         self._speeds: Speeds | None = None
+        self._seen: deque[Speeds] = deque(maxlen=_REMEMBERED_STEPS)
         self._workspace: Workspace | None = None
         self._steps = 0
         # Of the last step.
@@ -113,17 +116,10 @@ class Interleaver:
     def finish(self, updates: list[Update]) -> None:
         for update in updates:
             update.home.fingerprint = _fingerprint(update)
-        # A real step shows the speeds under the others' traffic, which a calibration cannot.
         if speeds := self._speeds:
-            self._speeds = speeds._replace(
-                host_s=statistics.fmean(self._host_times or [speeds.host_s]),
-                device_s=statistics.fmean(self._device_times or [speeds.device_s]),
-            )
-            if all(self._page_times):
-                # The quickest had the link to itself.
-                page_s = max(map(min, self._page_times))
-                delay_s = max(map(statistics.fmean, self._page_times)) - page_s
-                self._speeds = self._speeds._replace(page_s=page_s, page_delay_s=delay_s)
+            self._seen.append(self._speeds_in_step(speeds))
+            # One step may have met a pause.
+            self._speeds = Speeds(*map(statistics.median_low, zip(*self._seen, strict=True)))
 
     async def end(self) -> None:
         """After a failure too. The device's memory goes back for the next forward pass."""
@@ -136,12 +132,25 @@ class Interleaver:
             lanes.close()
         self._device.close()
 
+    def _speeds_in_step(self, speeds: Speeds) -> Speeds:
+        """A real step shows them under the others' traffic, which a calibration cannot."""
+        if all(self._page_times):
+            # The quickest had the link to itself.
+            page_s = max(map(min, self._page_times))
+            delay_s = max(map(statistics.fmean, self._page_times)) - page_s
+            speeds = speeds._replace(page_s=page_s, page_delay_s=delay_s)
+        return speeds._replace(
+            host_s=statistics.fmean(self._host_times or [speeds.host_s]),
+            device_s=statistics.fmean(self._device_times or [speeds.device_s]),
+        )
+
     def _calibrate(self, workspace: Workspace) -> None:
         try:
             speeds = calibrate(self._kind, self._host, self._device, workspace, self._all_stagings)
         except torch.cuda.OutOfMemoryError:
             return
         self._speeds = speeds
+        self._seen.clear()
         if not speeds.are_bits_equal:
             then = (
                 "the CPU updates all" if self.share is None else "the weights depend on the split"

@@ -26,7 +26,7 @@ class Costs(NamedTuple):
 def step_s(costs: Costs, subgroups: int, on_device: int, buffers: int) -> float:
     """`buffers` is how many subgroups the device has room for."""
     on_host = subgroups - on_device
-    one_way_s = costs.state_s + costs.delay_s
+    one_way_s = costs.state_s + (costs.delay_s if on_host else 0)
     journey_s = 2 * one_way_s + costs.device_s
     busiest = [
         on_host * costs.host_s + 2 * costs.weights_s if on_host else 0,
