@@ -1,7 +1,7 @@
 """The share of a preempted request that has to be computed again."""
 
 # Where a cache may give it back, the first guess is low: only preemptions could correct a high one.
-_HOPEFUL_SHARE = 0.05
+_HOPEFUL_SHARE = 0.01
 _GUESS_TOKENS = 500
 # Of the evidence, after each preemption and each admission. As it fades, hope is tried again.
 _KEPT_AT_LOSS, _KEPT_AT_ADMISSION = 0.95, 0.995

@@ -46,4 +46,4 @@ class Timings:
         terms, _ = nnls(np.vstack([relative, ridge]), np.r_[weights, 0, 0])
         if not terms[1]:
             return StepCost()
-        return StepCost(max(terms[0], _LEAST_STEP_SHARE * took_s.min()), terms[1])
+        return StepCost(float(max(terms[0], _LEAST_STEP_SHARE * took_s.min())), float(terms[1]))

@@ -16,7 +16,7 @@ def vllm():
 
     require((VLLM / "cksum").exists(), "vLLM's scheduler: run scripts/setup-vllm")
     (packages,) = VLLM.glob("lib/*/site-packages")
-    # It sets variables, LD_PRELOAD among them, that other tests' processes must not get.
+    # It sets variables that other tests' processes must not get.
     with mock.patch.dict(os.environ), mock.patch.object(sys, "path", [str(packages), *sys.path]):
         load_vllm()
         yield sys.modules["vllm"]

@@ -5,12 +5,15 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm import ModelRegistry, SamplingParams, config
+from vllm.platforms import current_platform
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -36,7 +39,11 @@ ModelRegistry.register_model(_ARCHITECTURE, _Model)
 
 def configure(server: Server, watermark: float = 0, **scheduling: Any) -> Any:
     facts = {"model_type": "llama", "architectures": [_ARCHITECTURE]}
-    with tempfile.TemporaryDirectory(prefix="moorage-replay-") as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="moorage-replay-") as folder,
+        # The CPU's hook readies a worker: it wants kernels, and changes the environment.
+        mock.patch.object(type(current_platform), "check_and_update_config"),
+    ):
         limit = {"max_position_embeddings": server.max_model_len}
         Path(folder, "config.json").write_text(json.dumps(facts | limit))
         model = config.ModelConfig(
@@ -57,11 +64,10 @@ def configure(server: Server, watermark: float = 0, **scheduling: Any) -> Any:
                 max_model_len=server.max_model_len,
                 is_encoder_decoder=False,
                 watermark=watermark,
+                async_scheduling=server.async_scheduling,
                 **scheduling,
             ),
         )
-    # The CPU platform turns it off.
-    whole.scheduler_config.async_scheduling = server.async_scheduling
     # vLLM keeps a block for itself.
     whole.cache_config.num_gpu_blocks = server.cache.blocks + 1
     return whole
@@ -69,18 +75,7 @@ def configure(server: Server, watermark: float = 0, **scheduling: Any) -> Any:
 
 def build(whole: Any, kind: Any = None, windows: Sequence[int] = (), **options: Any) -> Any:
     """`kind` is the scheduler's class. Each of `windows` adds a group of sliding layers."""
-    shape = {
-        "block_size": BLOCK_TOKENS,
-        "num_kv_heads": _KV_HEADS,
-        "head_size": _HEAD_SIZE,
-        "dtype": torch.bfloat16,
-    }
-    layers = [specs.FullAttentionSpec(**shape)]
-    layers += [specs.SlidingWindowSpec(**shape, sliding_window=window) for window in windows]
-    groups = [
-        specs.KVCacheGroupSpec([f"{group}.{layer}" for layer in range(_LAYERS)], spec)
-        for group, spec in enumerate(layers)
-    ]
+    groups = [_group(number, window) for number, window in enumerate([None, *windows])]
     return (kind or whole.scheduler_config.get_scheduler_cls())(
         vllm_config=whole,
         kv_cache_config=specs.KVCacheConfig(whole.cache_config.num_gpu_blocks, [], groups),
@@ -88,6 +83,20 @@ def build(whole: Any, kind: Any = None, windows: Sequence[int] = (), **options: 
         block_size=BLOCK_TOKENS,
         **options,
     )
+
+
+def _group(number: int, window: int | None) -> Any:
+    layers = [f"{number}.{layer}" for layer in range(_LAYERS)]
+    shape = {"num_kv_heads": _KV_HEADS, "head_size": _HEAD_SIZE, "dtype": torch.bfloat16}
+    sliding = {"sliding_window": window} if window else {}
+    if hasattr(specs, "KVCacheGroupSpec"):
+        spec = specs.SlidingWindowSpec if window else specs.FullAttentionSpec
+        return specs.KVCacheGroupSpec(layers, spec(block_size=BLOCK_TOKENS, **shape, **sliding))
+    # From 0.36 a spec is only a layout, and a group names its manager.
+    manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
+    layouts = dict.fromkeys(layers, specs.AttentionSpec(block_size=BLOCK_TOKENS, **shape))
+    policy = specs.ManagerConfig(manager, manager.Params(**sliding))
+    return specs.KVCacheGroup(layouts, policy, BLOCK_TOKENS)
 
 
 class Client:

@@ -22,5 +22,8 @@ def load_vllm() -> None:
     # It warns of much that concerns only a model. Not all releases heed the variable.
     os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
     logging.getLogger("vllm").setLevel(logging.ERROR)
+    # Kernels that fail to load are errors there, and no matter here.
+    for name in "vllm.model_executor", "torch._library.triton":
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     log.setLevel(logging.WARNING)
     require_vllm()

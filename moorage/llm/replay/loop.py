@@ -1,5 +1,7 @@
 """The engine's loop, with a trace's lengths in the model's place and a modelled clock."""
 
+import inspect
+import itertools
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +10,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from moorage.llm.replay.engine import ANY_TOKEN, STOP_TOKEN
 from moorage.policies.llm.cost import StepCost
+
+# Until 0.36.
+_IS_INDEXED = "req_id_to_index" in inspect.signature(ModelRunnerOutput).parameters
 
 
 class Clock:
@@ -61,9 +66,10 @@ class Loop:
             del self._output_tokens[name]
         names = list(batch.num_scheduled_tokens)
         requests = [self.scheduler.requests[name] for name in names]
+        index = {"req_id_to_index": dict(zip(names, itertools.count()))} if _IS_INDEXED else {}
         return ModelRunnerOutput(
             req_ids=names,
-            req_id_to_index={name: index for index, name in enumerate(names)},
+            **index,
             sampled_token_ids=[
                 [] if each.is_prefill_chunk else [self.answer(each, each.num_computed_tokens)]
                 for each in requests

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import vllm
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler as StockAsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler as StockScheduler
 from vllm.v1.request import RequestStatus
@@ -106,7 +107,7 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
             return None
 
     def _step_aside(self) -> None:
-        log.exception("moorage: the scheduler failed; vLLM's own goes on, without a record")
+        log.exception("moorage: the scheduler failed; that of vLLM %s goes on", vllm.__version__)
         watch, self._watch = self._watch, None
         if watch:
             watch.abandon()

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 import vllm
-from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
 from moorage.llm.record import Run
 from moorage.llm.scheduler.settings import Settings
@@ -14,12 +14,12 @@ _POLICIES = {"enforce": "predictive", "observe": "observe", "off": "stock"}
 
 
 def describe(scheduler: Any, settings: Settings) -> Run:
-    config, groups = scheduler.vllm_config, scheduler.kv_cache_config.kv_cache_groups
+    config, managers = scheduler.vllm_config, scheduler.kv_cache_manager.coordinator
+    pairs = zip(
+        scheduler.kv_cache_config.kv_cache_groups, managers.single_type_managers, strict=True
+    )
     # Layers in host memory have a pool of their own.
-    groups = [group for group in groups if not getattr(group, "host_resident", False)]
-    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-    # Context parallelism widens a block beyond its spec.
-    block_tokens = {id(manager.kv_cache_spec): manager.block_size for manager in managers}
+    pooled = [pair for pair in pairs if not getattr(pair[0], "host_resident", False)]
     return Run(
         started=time.time(),
         model=str(config.model_config.served_model_name),
@@ -28,11 +28,8 @@ def describe(scheduler: Any, settings: Settings) -> Run:
         policy=_POLICIES[settings.mode],
         modelled=settings.modelled_clock is not None,
         blocks=scheduler.kv_cache_manager.block_pool.get_num_free_blocks(),
-        groups=tuple(
-            _group(spec, block_tokens.get(id(spec), spec.block_size))
-            for spec in (group.kv_cache_spec for group in groups)
-        ),
-        block_bytes=max(map(_block_bytes, groups), default=0),
+        groups=tuple(Group(manager.block_size, _window(manager)) for _, manager in pooled),
+        block_bytes=max((_block_bytes(group) for group, _ in pooled), default=0),
         max_model_len=scheduler.max_model_len,
         max_num_seqs=getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs),
         max_num_batched_tokens=scheduler.max_num_scheduled_tokens,
@@ -41,17 +38,19 @@ def describe(scheduler: Any, settings: Settings) -> Run:
     )
 
 
-def _group(spec: Any, block_tokens: int) -> Group:
-    if isinstance(spec, specs.UniformTypeKVCacheSpecs):
-        spec = next(iter(spec.kv_cache_specs.values()))
-    if isinstance(spec, specs.FullAttentionSpec):
-        # It may name a window, and keeps every token all the same.
-        return Group(block_tokens)
-    window = getattr(spec, "sliding_window", None) or getattr(spec, "attention_chunk_size", None)
+def _window(manager: Any) -> int | None:
+    if isinstance(manager, FullAttentionManager):
+        return None
+    # From 0.36 a manager keeps its settings apart.
+    params = manager.manager_config.params if hasattr(manager, "manager_config") else manager
+    window = getattr(params, "sliding_window", 0) or getattr(params, "attention_chunk_size", 0)
     # The rest do not grow with the answer: recurrent states, ring buffers, cross-attention.
-    return Group(block_tokens, window or 1)
+    return window or 1
 
 
 def _block_bytes(group: Any) -> int:
-    is_summed = isinstance(group.kv_cache_spec, specs.UniformTypeKVCacheSpecs)
-    return int(group.kv_cache_spec.page_size_bytes) * (1 if is_summed else len(group.layer_names))
+    # A spec for each layer, from 0.36 and wherever they differ; or else one for all.
+    holder = getattr(group, "kv_cache_spec", group)
+    if hasattr(holder, "kv_cache_specs"):
+        return sum(spec.page_size_bytes for spec in holder.kv_cache_specs.values())
+    return int(holder.page_size_bytes) * len(group.layer_names)

@@ -1,5 +1,6 @@
 """Which releases of vLLM the scheduler works with. Their scheduler is no public interface."""
 
+import importlib
 import inspect
 import logging
 import re
@@ -43,6 +44,8 @@ def _missing_hook() -> str | None:
     try:
         from vllm.v1.core.kv_cache_manager import KVCacheManager
         from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
+        importlib.import_module("moorage.llm.scheduler.classes")
     except ImportError as error:
         return str(error)
     for name in _METHODS:

@@ -1,6 +1,7 @@
 """vLLM's real scheduler, or ours on top of it, around a stand-in for the model."""
 
 import collections
+import inspect
 
 import msgspec
 import numpy as np
@@ -24,6 +25,8 @@ class Serving:
     """`mode` is the admission's, or None for vLLM's own class."""
 
     def __init__(self, mode, server=SMALL, record=None, windows=(), **scheduling):
+        from vllm.v1.core.sched.scheduler import Scheduler as Stock
+
         from moorage.llm import Scheduler
         from moorage.llm.replay import engine
         from moorage.llm.replay.loop import Clock, Loop
@@ -31,7 +34,9 @@ class Serving:
         self.clock, self.client, self.record = Clock(), engine.Client(server), record
         ours = {"kind": Scheduler, "_settings": Settings(mode, record, self.clock)} if mode else {}
         whole = engine.configure(server, **scheduling)
-        self.scheduler = engine.build(whole, windows=windows, log_stats=True, **ours)
+        # Renamed in 0.36.
+        (stats,) = {"log_stats", "collect_stats"} & set(inspect.signature(Stock).parameters)
+        self.scheduler = engine.build(whole, windows=windows, **{stats: True}, **ours)
         self.loop = Loop(self.scheduler, self.clock, server.cost)
         ending = self.loop.answer
         # Each token tells its request and its place, so that a lost or repeated one shows.
