@@ -107,7 +107,7 @@ def test_a_sheets_total_is_no_request(load):
         ('{"total_input_tokens": 5}', "--save-detailed"),
         ('{"input_lens": [1, 2], "output_lens": [1]}', "differ in length"),
         ('[{"isl": 1,', "truncated"),
-        (gzip.compress(AZURE.encode())[:-9], "cut short"),
+        (gzip.compress(AZURE.encode(), mtime=0)[:-9], "cut short"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(load, content, cause):
