@@ -1,0 +1,1 @@
+"""LiDAR scans, stored as their differences from past drives."""
