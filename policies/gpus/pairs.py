@@ -94,11 +94,24 @@ def learn(pairs: Pairs, kind: str, beside: str, speed: float) -> Pairs:
     learned = dict(pairs)
     before = learned.pop((kind, beside), Measured(0, 0))
     count = before.count + 1
-    change = (min(max(speed, _LEAST_SPEED), 1) - before.speed) / min(count, _MEMORY)
+    change = (_bounded(speed) - before.speed) / min(count, _MEMORY)
     learned[kind, beside] = Measured(before.speed + change, count)
     for oldest in list(islice(learned, max(0, len(learned) - MOST_PAIRS))):
         del learned[oldest]
     return learned
+
+
+def correct(pairs: Pairs, kind: str, beside: str, was: float, speed: float) -> Pairs:
+    """Puts `speed` in the place of a recent measurement, unless it is within that one's error."""
+    before = pairs.get((kind, beside))
+    if before is None or not math.isfinite(speed) or speed < 0 or abs(speed - was) <= _NOISE:
+        return pairs
+    mean = before.speed + (_bounded(speed) - _bounded(was)) / min(before.count, _MEMORY)
+    return {**pairs, (kind, beside): Measured(_bounded(mean), before.count)}
+
+
+def _bounded(speed: float) -> float:
+    return min(max(speed, _LEAST_SPEED), 1)
 
 
 def with_turns(pairs: Pairs) -> Pairs:

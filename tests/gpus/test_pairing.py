@@ -46,6 +46,18 @@ def test_pairs_of_format_1_open(tmp_path):
     assert (measured.speed, measured.count) == (0.2, 2)
 
 
+def test_a_meeting_counts_once_and_with_its_latest_speed(tmp_path):
+    def stored():
+        measured = Knowledge(tmp_path).models["a100"]["a", "b"]
+        return round(measured.speed, 3), measured.count
+
+    knowledge = Knowledge(tmp_path)
+    knowledge.add([((1, 0, 2), "a100", "a", "b", 0.4)], {1})
+    for speed, expected in [(0.9, 0.65), (0.9, 0.65), (0.2, 0.3), (0.23, 0.3), (0.26, 0.33)]:
+        knowledge.add([((3, 0, 4), "a100", "a", "b", speed)], {3})
+        assert stored() == (expected, 2)
+
+
 @pytest.mark.lasts(40)
 def test_harmful_pair_takes_turns_is_learned_and_the_next_job_is_steered_away(gpu_cluster):
     cluster = gpu_cluster([MODEL], [MODEL], pairing=PAIRING, slurm_conf=STOCK)
@@ -59,7 +71,7 @@ def test_harmful_pair_takes_turns_is_learned_and_the_next_job_is_steered_away(gp
         lambda: "take turns" in (said := pair[0].why) and said, "the reason"
     )
     wait_for(lambda: metric(cluster, "gpu_tenant_paused") == 1, "one of the two to be paused")
-    assert wait_for(lambda: known(cluster), "the pair")[kind("loud"), kind("loud")] < 0.45
+    wait_for(lambda: known(cluster).get((kind("loud"),) * 2, 1) < 0.45, "the pair to be known")
     assert " for its turns; next time" in pair[1].finish().log
 
     # Slurm packs, and would take the half of n1 that is now free.
@@ -78,7 +90,7 @@ def test_good_pair_runs_together_and_training_yields_to_inference_but_can_save(g
     server = stepper(cluster, "--gpu-role=infer").wait_log("step 1\n")
     trainer = stepper(cluster, "--ckpt-dir=ckpt", words="--noise=12 --saves")
     wait_tenant(cluster, good[0], lambda _, g: g.verdict == "together" and g.summed_speed, "a sum")
-    assert wait_for(lambda: known(cluster).get((kind("quiet"),) * 2), "the pair") > 0.6
+    wait_for(lambda: known(cluster).get((kind("quiet"),) * 2, 0) > 0.6, "the pair to be known")
 
     trainer.wait_log(f"pauses most of the time while job {server.id} is busy")
     wait_tenant(cluster, trainer, lambda job, _: job.state == "paused", "to be paused")

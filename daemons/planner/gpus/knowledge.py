@@ -1,19 +1,22 @@
 """What nodes have measured of pairs of jobs. It is kept in pairs.json, by GPU model."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 import msgspec
 
 from moorage.daemons.planner.state import read_versioned, write_whole
 from moorage.policies.cluster import Job
-from moorage.policies.gpus.pairs import Measured, Pairs, learn
+from moorage.policies.gpus.pairs import Measured, Pairs, correct, learn
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
 _NAME_CHARACTERS = 80
+
+# A job, its restarts, and the job beside it.
+Meeting = tuple[int, int, int]
 
 
 class _File(msgspec.Struct):
@@ -37,12 +40,26 @@ class Knowledge:
             model: {(kind, beside): Measured(speed, count) for kind, beside, speed, count in rows}
             for model, rows in read_versioned(self._path, _File, VERSION).models.items()
         }
+        self._counted: dict[Meeting, float] = {}
 
-    def add(self, measurements: Iterable[tuple[str, str, str, float]]) -> None:
-        """Each is a model, a kind, the kind beside it, and a speed."""
+    def add(
+        self, measurements: Iterable[tuple[Meeting, str, str, str, float]], live: Container[int]
+    ) -> None:
+        """Each is a meeting, a model, a kind, the kind beside it, and a speed.
+
+        A meeting counts once, so that a long one does not outweigh the others. It counts with its
+        latest speed, since the first is taken while a job warms up.
+        """
         before = dict(self.models)
-        for model, kind, beside, speed in measurements:
-            self.models[model] = learn(self.models.get(model, {}), kind, beside, speed)
+        self._counted = {each: speed for each, speed in self._counted.items() if each[0] in live}
+        for meeting, model, kind, beside, speed in measurements:
+            pairs, was = self.models.get(model, {}), self._counted.get(meeting)
+            if was is None:
+                changed = learn(pairs, kind, beside, speed)
+            else:
+                changed = correct(pairs, kind, beside, was, speed)
+            if changed is not pairs:
+                self.models[model], self._counted[meeting] = changed, speed
         if all(before.get(model) is pairs for model, pairs in self.models.items()):
             return
         rows = {

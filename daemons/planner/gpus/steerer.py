@@ -14,7 +14,7 @@ from pathlib import Path
 from moorage.daemons import audit
 from moorage.daemons.planner.changes import Changes
 from moorage.daemons.planner.gpus import board, explain
-from moorage.daemons.planner.gpus.knowledge import Knowledge, kind_of
+from moorage.daemons.planner.gpus.knowledge import Knowledge, Meeting, kind_of
 from moorage.daemons.planner.gpus.layout import layout_of
 from moorage.daemons.planner.gpus.queue import Queue
 from moorage.daemons.planner.state import History, Journal
@@ -56,7 +56,6 @@ class Steerer:
         self._placed: dict[str, _Placed] = {}
         self._setbacks: dict[str, float] = {}
         self._released: set[str] = set()
-        self._learned: set[tuple[int, int, int]] = set()
         self._nodes: Mapping[str, Node] = {}
         self._partitions: set[str] = set()
         self._machine_at = -math.inf
@@ -80,7 +79,8 @@ class Steerer:
         self._settle(survey, reports, stands_aside)
         steering = Steering()
         if mode != "off":
-            self._knowledge.add(self._measurements(survey, reports))
+            runs = {raw: job for job in shares for raw in job.parts}
+            self._knowledge.add(self._measurements(runs, survey, reports), runs)
             jobs = self._queue.jobs(survey, self._partitions)
             steering = self._decide(survey, reports, jobs)
         if mode == "observe":
@@ -113,11 +113,8 @@ class Steerer:
         return machine
 
     def _measurements(
-        self, survey: Survey, reports: Reports
-    ) -> Iterator[tuple[str, str, str, float]]:
-        """Each pair of runs counts once, so that a long one does not outweigh the others."""
-        jobs = {raw: job for job in survey.jobs.values() if job.request.share for raw in job.parts}
-        before, self._learned = self._learned, {e for e in self._learned if e[0] in jobs}
+        self, jobs: Mapping[int, Job], survey: Survey, reports: Reports
+    ) -> Iterator[tuple[Meeting, str, str, str, float]]:
         for name in reports.keys() & self._nodes.keys():
             layout = dict(enumerate(layout_of(self._nodes[name], survey.config)))
             for gpu in (gpu for gpu in reports[name] if layout.get(gpu.index)):
@@ -125,11 +122,9 @@ class Steerer:
                 assert model
                 for tenant in (each for each in gpu.tenants if each.raw_id in jobs):
                     for other, speed in tenant.speeds:
-                        pair = (tenant.raw_id, tenant.restarts, other)
-                        if other in jobs and pair not in before:
-                            self._learned.add(pair)
+                        if other in jobs:
                             kinds = kind_of(jobs[tenant.raw_id]), kind_of(jobs[other])
-                            yield model.type, *kinds, speed
+                            yield (tenant.raw_id, tenant.restarts, other), model.type, *kinds, speed
 
     def _settle(self, survey: Survey, reports: Reports, closes_all: bool) -> None:
         leaving = board.leavers(reports).keys() | {
