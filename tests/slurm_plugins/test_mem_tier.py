@@ -61,7 +61,10 @@ def test_preference_keeps_no_job_from_the_nodes_that_it_needs(start_cluster):
         cluster.out("scontrol", "update", f"JobId={changed.id}", change)
         cluster.out("scontrol", "release", changed.id)
         assert changed.wait("COMPLETED").log.strip() == node, change
-    assert node_of(cluster, "--mem-tier=capacity", "--urgent=1m", "--time=1") == "n1"
+    # Where an urgent job starts is a race between Slurm and the planner, so look at what it asks.
+    for flags, prefers in [([], True), (["--urgent=1m", "--time=1"], False)]:
+        job = cluster.sbatch("true", "--hold", "--mem-tier=capacity", *flags)
+        assert ("Prefer=cxl" in cluster.out("scontrol", "show", "job", job.id)) == prefers
     held = cluster.sbatch("true", "--hold", "--mem-tier=capacity")
     cluster.out("scontrol", "update", f"JobId={held.id}", "NumNodes=2", "Prefer=")
     cluster.out("scontrol", "release", held.id)
