@@ -29,8 +29,9 @@ class Timings:
         """`usage`, the share of the cache in use, stands for the work of attention."""
         kind = prefill_tokens.bit_length(), (decode_tokens**2).bit_length(), int(6 * usage)
         if took_s > 0:
-            steps = self._kinds.setdefault(kind, deque(maxlen=_KEPT))
-            steps.append((took_s, prefill_tokens, decode_tokens, usage))
+            if kind not in self._kinds:
+                self._kinds[kind] = deque(maxlen=_KEPT)
+            self._kinds[kind].append((took_s, prefill_tokens, decode_tokens, usage))
 
     def cost(self) -> StepCost:
         """`step_s` is only the part that fewer and fuller steps would save."""

@@ -13,7 +13,7 @@ from moorage.llm.scheduler.settings import Settings
 from moorage.llm.scheduler.support import log
 from moorage.llm.scheduler.watch import Watch
 
-# It is read for every request of every step, and an enum's members are slow to get.
+# It may be read for every request of every step, and an enum's members are slow to get.
 _RUNNING = RequestStatus.RUNNING
 
 
@@ -39,14 +39,22 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         except Exception:
             self._step_aside()
         # vLLM has no hook for admission, but takes a refused allocation as "wait".
-        self.kv_cache_manager.allocate_slots = self._gated(self.kv_cache_manager.allocate_slots)
+        self._stock_allocate = self.kv_cache_manager.allocate_slots
+        # Only a connector or a streaming session starts a request without a look at the prefixes.
+        self._starts_with_lookup = self.connector is None
 
     def add_request(self, request: Any) -> None:
+        if request.resumable:
+            self._starts_with_lookup = False
         self._tell(Watch.arrive, request)
         super().add_request(request)
 
     def schedule(self, *args: Any, **options: Any) -> Any:
         self._tell(Watch.before_scheduling)
+        # The running requests come first, and need not pay for the gate.
+        self.kv_cache_manager.allocate_slots = (
+            self._stock_allocate if self._starts_with_lookup else self._gated_allocate
+        )
         batch = super().schedule(*args, **options)
         self._tell(Watch.scheduled, batch)
         return batch
@@ -60,6 +68,10 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         self._tell(Watch.close)
         super().shutdown()
 
+    def _get_local_prefix_cache_hit(self, *args: Any, **options: Any) -> Any:
+        self.kv_cache_manager.allocate_slots = self._gated_allocate
+        return super()._get_local_prefix_cache_hit(*args, **options)
+
     def _preempt_request(self, request: Any, *args: Any, **options: Any) -> Any:
         self._tell(Watch.preempt, request)
         return super()._preempt_request(request, *args, **options)
@@ -68,30 +80,12 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         self._tell(Watch.leave, request)
         return super()._free_request(request, *args, **options)
 
-    def _gated(self, allocate: Callable[..., Any]) -> Callable[..., Any]:
-        def allocate_slots(
-            request: Any,
-            num_new_tokens: int,
-            *more: Any,
-            num_lookahead_tokens: int = 0,
-            **rest: Any,
-        ) -> Any:
-            # Spelt out for running requests, since passing on `**rest` would triple the cost.
-            if not (more or rest) and request.status is _RUNNING:
-                return allocate(request, num_new_tokens, num_lookahead_tokens=num_lookahead_tokens)
-            rest["num_lookahead_tokens"] = num_lookahead_tokens
-            return self._allocate_if_admitted(allocate, request, num_new_tokens, *more, **rest)
-
-        return allocate_slots
-
-    def _allocate_if_admitted(
-        self, allocate: Callable[..., Any], request: Any, *args: Any, **options: Any
-    ) -> Any:
+    def _gated_allocate(self, request: Any, *args: Any, **options: Any) -> Any:
         if request.status is _RUNNING:
-            return allocate(request, *args, **options)
+            return self._stock_allocate(request, *args, **options)
         if self._tell(Watch.holds, request, options.get("new_computed_blocks")):
             return None
-        blocks = allocate(request, *args, **options)
+        blocks = self._stock_allocate(request, *args, **options)
         if blocks is None:
             self._tell(Watch.refuse)
         else:

@@ -32,7 +32,7 @@ class Ledger:
         self._last_ended_s = 0.0
 
     def now_s(self) -> float:
-        return round(self._clock() - self._started, 6)
+        return _whole_microseconds(self._clock() - self._started)
 
     def arrive(self, request: Any) -> None:
         # A streaming request arrives once for each piece of its input.
@@ -88,7 +88,7 @@ class Ledger:
             begun, began_s, step = self._under_way.popleft()
             if begun is batch:
                 step.ended_s = self.now_s()
-                step.took_s = round(step.ended_s - max(began_s, self._last_ended_s), 6)
+                step.took_s = _whole_microseconds(step.ended_s - max(began_s, self._last_ended_s))
                 self._last_ended_s = step.ended_s
                 return step if step.prefills or step.decodes or step.preemptions else None
         return None
@@ -110,3 +110,8 @@ class Ledger:
         step.prefills += bool(recomputed or fresh)
         if end >= request.num_tokens:
             del self._prefilling[request.request_id]
+
+
+def _whole_microseconds(seconds: float) -> float:
+    """`round(seconds, 6)` goes by way of decimal text, which is slow."""
+    return round(seconds * 1e6) / 1e6

@@ -10,7 +10,10 @@ from moorage.errors import MoorageError
 
 OLDEST, NEWEST_TRIED = (0, 28), (0, 36)
 _RANGE = "{}.{} to {}.{}".format(*OLDEST, *NEWEST_TRIED)
-_METHODS = "schedule", "update_from_output", "add_request", "_preempt_request", "_free_request"
+_METHODS = (
+    *("schedule", "update_from_output", "add_request"),
+    *("_preempt_request", "_free_request", "_get_local_prefix_cache_hit"),
+)
 
 # Under vLLM's own logger, whose handler alone is set up in the engine's process.
 log = logging.getLogger("vllm.moorage")

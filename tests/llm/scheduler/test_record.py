@@ -58,6 +58,21 @@ def test_each_step_says_why_requests_wait(tmp_path, change, hold):
     assert not any(step.hold for step in serving.lines(Step) if not step.waiting)
 
 
+def test_each_piece_of_a_streaming_input_counts_as_prompt(tmp_path):
+    serving = Serving("enforce", record=tmp_path / "r")
+    # It starts again with blocks of its own, and so without a look at the prefix cache.
+    for tokens in (40, 25):
+        piece = serving.client.request(0, [5] * tokens, max_tokens=3)
+        piece.resumable = True
+        serving.loop.add(piece, 100)
+        serving.step(8)
+    serving.loop.add(serving.client.request(0, [5]), 1)
+    steps = serving.run().lines(Step)
+
+    assert [step.prefill_tokens for step in steps if step.prefills] == [40, 25]
+    assert not any(step.waiting or step.recomputed_tokens for step in steps)
+
+
 def test_the_model_of_the_cache_gives_the_blocks_that_vllm_takes(tmp_path):
     serving = Serving("off", record=tmp_path / "r", windows=[64]).run([(30, 300)])
     (run,), steps = serving.lines(Run), serving.lines(Step)
