@@ -32,6 +32,7 @@ _MODULES = {
     "config": "config",
     "image": "image",
     "llm": "llm",
+    "lidar": "lidar",
 }
 
 

@@ -1,0 +1,51 @@
+"""Divides a drive by the places of its scans: into parts, stretches, and key scans' groups."""
+
+import itertools
+import math
+
+import numpy as np
+from scipy.spatial import KDTree
+
+# A scan is compared with a key scan no further away than this.
+KEY_REACH_M = 5.0
+# A stretch shares one part of the base map. A longer one pays for it more easily, but each of its
+# scans has a larger part to decode.
+STRETCH_M = 64.0
+_MOST_STRETCH_SCANS = 256
+
+
+def share(scans: range, index: int, count: int) -> range:
+    return scans[len(scans) * index // count : len(scans) * (index + 1) // count]
+
+
+def stretches(places: np.ndarray) -> list[range]:
+    """Of even length, along the path."""
+    steps = np.linalg.norm(np.diff(places, axis=0, prepend=places[:1]), axis=1) / STRETCH_M
+    lengths = np.clip(steps, 1 / _MOST_STRETCH_SCANS, 1)
+    middles = np.cumsum(lengths) - lengths / 2
+    count = math.ceil(lengths.sum())
+    cuts = np.searchsorted(middles, np.linspace(0, lengths.sum(), count + 1)).tolist()
+    return [range(*pair) for pair in itertools.pairwise(cuts) if pair[0] < pair[1]]
+
+
+def new_keys(places: np.ndarray, keys: np.ndarray) -> list[int]:
+    """Which scans to store alone, so that each has a key within reach, old or new."""
+    lacks = KDTree(keys).query(places)[0] > KEY_REACH_M
+    chosen = []
+    while lacks.any():
+        ahead = np.flatnonzero(lacks)
+        apart_m = np.linalg.norm(places[ahead] - places[ahead[0]], axis=1)
+        group = ahead[np.logical_and.accumulate(apart_m <= 2 * KEY_REACH_M)]
+        # The middle of the group serves those before it and those after.
+        middle = group[: (len(group) + 1) // 2]
+        key = middle[apart_m[: len(middle)] <= KEY_REACH_M][-1]
+        chosen.append(int(key))
+        lacks &= np.linalg.norm(places - places[key], axis=1) > KEY_REACH_M
+        lacks[ahead[0]] = False
+    return chosen
+
+
+def spread(numbers: list[int], count: int) -> list[int]:
+    """At most `count` of them, evenly."""
+    count = min(count, len(numbers))
+    return [numbers[(2 * at + 1) * len(numbers) // (2 * count)] for at in range(count)]

@@ -1,0 +1,139 @@
+"""Stores one stretch of a drive: key scans, a map part if that pays, and then the other scans."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from moorage.errors import MoorageError
+from moorage.lidar import bounds, codec
+from moorage.lidar.archive import basemap, spacing
+from moorage.lidar.archive.catalogue import places_of
+from moorage.lidar.archive.segments import (
+    SCANS_A_MAP_SLOT,
+    SLOT_BYTES,
+    Address,
+    Kind,
+    Record,
+    Slot,
+    Writer,
+    pose_bytes,
+)
+from moorage.lidar.archive.source import Scan, Source
+from moorage.lidar.files.access import about
+from moorage.lidar.frames import relative
+
+# A decoded record, and its pose.
+Cloud = tuple[np.ndarray, np.ndarray]
+
+_REACH_M = {Kind.KEY: spacing.KEY_REACH_M, Kind.MAP: spacing.STRETCH_M}
+_MOST_DRIVES_TRIED = 4
+_TRIAL_SCANS = 4
+# The trial is a sample, so a map part must seem to save this much more than it costs.
+_MAP_MARGIN = 1.25
+# About what a record spends on naming a reference.
+_ADDRESS_BYTES = 45
+
+
+class Stretch:
+    def __init__(
+        self,
+        source: Source,
+        places: dict[int, np.ndarray],
+        writer: Writer,
+        load: Callable[[Address], Cloud],
+    ) -> None:
+        self._source, self._places, self._writer, self._load = source, places, writer, load
+        self._tolerance = bounds.for_codec(source.tolerance)
+        self._usable: list[Slot] = []
+
+    def store(self, nearby: list[Slot]) -> Iterator[Slot]:
+        """Yields each record's slot once it is stored."""
+        self._choose_drives(nearby)
+        numbers = list(self._places)
+        keys = places_of([slot for slot in self._usable if slot.kind is Kind.KEY])
+        chosen = [numbers[at] for at in spacing.new_keys(np.array([*self._places.values()]), keys)]
+        for number in chosen:
+            yield self._store(self._source.scan(number), [])
+        others = [number for number in numbers if number not in chosen]
+        if len(others) >= SCANS_A_MAP_SLOT and (part := self._new_map_part(others)):
+            self._usable = [slot for slot in self._usable if slot.kind is Kind.KEY] + [part]
+            yield part
+        for number in others:
+            yield self._store(self._source.scan(number), self._nearest(number, *_REACH_M))
+
+    def _choose_drives(self, nearby: list[Slot]) -> None:
+        """Tries other drives once each, since poses may be in a frame that they do not share."""
+        own = self._source.recording.name
+        self._usable = [slot for slot in nearby if slot.address.drive == own]
+        numbers, places = list(self._places), np.array([*self._places.values()])
+        pairs: dict[str, list[tuple[float, int, Slot]]] = {}
+        for slot in nearby:
+            apart_m = np.linalg.norm(places - slot.place, axis=1)
+            if slot.address.drive != own and apart_m.min() <= _REACH_M[slot.kind]:
+                pair = apart_m.min() / _REACH_M[slot.kind], numbers[apart_m.argmin()], slot
+                pairs.setdefault(slot.address.drive, []).append(pair)
+        for drive in sorted(pairs, key=lambda name: -len(pairs[name]))[:_MOST_DRIVES_TRIED]:
+            for _, number, slot in sorted(pairs[drive], key=lambda pair: pair[0]):
+                if self._is_sound(slot):
+                    if self._encode(self._source.scan(number), [self._load(slot.address)]).used:
+                        self._usable += [each for _, _, each in pairs[drive]]
+                    break
+
+    def _is_sound(self, slot: Slot) -> bool:
+        try:
+            self._load(slot.address)
+        except MoorageError:
+            return False
+        return True
+
+    def _nearest(self, number: int, *kinds: Kind) -> list[Slot]:
+        """One of each kind, if there is one within reach."""
+        found = []
+        for kind in kinds:
+            slots = [slot for slot in self._usable if slot.kind is kind]
+            apart_m = np.linalg.norm(places_of(slots) - self._places[number], axis=1)
+            order = [
+                at for at in np.argsort(apart_m, kind="stable") if apart_m[at] <= _REACH_M[kind]
+            ]
+            found.append(next((slots[at] for at in order if self._is_sound(slots[at])), None))
+        return [slot for slot in found if slot]
+
+    def _new_map_part(self, numbers: list[int]) -> Slot | None:
+        """Only if these scans alone pay for it, against what they could refer to already."""
+        middle = self._source.scan(numbers[len(numbers) // 2])
+        sources = spacing.spread(numbers, min(basemap.SOURCES, len(numbers) // 2))
+        scans = map(self._source.scan, sources)
+        packed = basemap.build(((s.points, s.pose) for s in scans), middle.pose, self._tolerance)
+        if not packed:
+            return None
+        savings = []
+        # Not the sources, which the part would flatter.
+        for number in spacing.spread([n for n in numbers if n not in sources], _TRIAL_SCANS):
+            scan = self._source.scan(number)
+            key = [self._load(slot.address) for slot in self._nearest(number, Kind.KEY)]
+            old = [self._load(slot.address) for slot in self._nearest(number, Kind.MAP)]
+            without = self._encode(scan, key + old)
+            with_it = self._encode(scan, [*key, (packed.decoded, middle.pose)])
+            savings.append(_cost_bytes(without) - _cost_bytes(with_it))
+        if np.mean(savings) * len(numbers) < _MAP_MARGIN * (len(packed.data) + 3 * SLOT_BYTES):
+            return None
+        record = Record("", pose_bytes(middle.pose), (), packed.data)
+        return self._writer.append(None, record, middle.place, 0, len(packed.decoded))
+
+    def _encode(self, scan: Scan, clouds: list[Cloud]) -> codec.Packed:
+        references = [codec.Reference(points, relative(scan.pose, pose)) for points, pose in clouds]
+        with about(self._source.recording.files[scan.number]):
+            return codec.encode(scan.points, self._tolerance, references)
+
+    def _store(self, scan: Scan, slots: list[Slot]) -> Slot:
+        packed = self._encode(scan, [self._load(slot.address) for slot in slots])
+        used = tuple(slots[index].address for index in packed.used)
+        record = Record(scan.name, pose_bytes(scan.pose), used, packed.data)
+        slot = self._writer.append(scan.number, record, scan.place, scan.checksum, len(scan.points))
+        if slot.kind is Kind.KEY:
+            self._usable.append(slot)
+        return slot
+
+
+def _cost_bytes(packed: codec.Packed) -> int:
+    return len(packed.data) + _ADDRESS_BYTES * len(packed.used)

@@ -1,0 +1,1 @@
+"""Scans and poses in the files that people have."""
