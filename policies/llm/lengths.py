@@ -60,10 +60,15 @@ class Lengths:
         left: NDArray[np.float64] = self._tokens.take(index + rows * _HAZARD_STEPS) - output_tokens
         return np.maximum(left, 1, out=left)
 
+    def whole(self, luck: NDArray[np.float64]) -> NDArray[np.float64]:
+        """`remaining` before the first token, with a row for each class of prompt."""
+        index = np.minimum((luck * (1 / _HAZARD_STEP)).astype(np.int64) + 1, _HAZARD_STEPS - 1)
+        return np.maximum(self._tokens[:, index], 1)[self._row]
+
 
 def class_of(prompt_tokens: int) -> int:
     """Prompts of one class have the same answers."""
-    return (prompt_tokens**2).bit_length()
+    return min((prompt_tokens**2).bit_length(), _CLASSES - 1)
 
 
 def _classes_of(prompt_tokens: ArrayLike) -> Ints:

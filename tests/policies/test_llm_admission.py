@@ -6,7 +6,7 @@ import pytest
 from moorage.policies.llm.admission import Futures, Newcomer, Prices, Running
 from moorage.policies.llm.cache import Cache, Group
 from moorage.policies.llm.cost import StepCost
-from moorage.policies.llm.lengths import Answers, Lengths
+from moorage.policies.llm.lengths import Answers, Lengths, class_of
 from moorage.policies.llm.timing import Timings
 
 LUCK = -np.log1p(-(np.arange(1000) + 0.5) / 1000)[:, None]
@@ -38,6 +38,16 @@ def test_predictions_are_calibrated_on_answers_that_were_not_seen():
         truth = unseen[unseen > so_far] - so_far
         for share in 0.1, 0.5, 0.9:
             assert (truth <= np.quantile(left, share)).mean() == pytest.approx(share, abs=0.07)
+
+
+def test_a_new_requests_answer_is_what_remains_before_its_first_token():
+    generator = np.random.default_rng(0)
+    prompts = generator.integers(1, 3000, 500)
+    lengths = fitted(prompts, prompts * generator.random(500) + 1)
+
+    for prompt in 1, 70, 2500, 10**5, 10**8:
+        remaining = lengths.remaining([prompt], [0], LUCK).ravel()
+        assert np.array_equal(lengths.whole(LUCK[:, 0])[class_of(prompt)], remaining)
 
 
 def test_answers_that_still_grow_keep_the_short_ones_from_misleading():

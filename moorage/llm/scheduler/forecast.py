@@ -1,6 +1,7 @@
 """What the gate has learnt of this server: its answers' lengths, its costs and its losses."""
 
 import struct
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ _REFIT_STEPS, _REFIT_SHARE = 256, 0.1
 _DRAWS, _LEAST_FUTURES, _MOST_FUTURES = 4096, 16, 128
 # Its prompt, the least and the most of its answer, and the blocks that it shares.
 _FACTS = struct.Struct("4q")
+# Its prompt, its length, and whether it ended by itself.
+_ANSWER = struct.Struct("3q")
 
 
 class Forecast:
@@ -31,11 +34,9 @@ class Forecast:
         self._luck = _stratified_exponentials(_MOST_FUTURES, run.max_num_seqs + 1)
         # Packed, since joining bytes is the quickest way from objects to an array.
         self._facts: dict[str, bytes] = {}
-        self._answers = np.zeros((_KEPT_ANSWERS, 3), np.int64)
+        self._answers: deque[bytes] = deque(maxlen=_KEPT_ANSWERS)
         self._answered = self._steps = 0
-        self._lengths = _fit(self._answers[:0])
-        # Newcomers' answers, by their prompts' class and their answers so far.
-        self._drawn: dict[tuple[int, int], tuple[Floats, list[float]]] = {}
+        self._learn(np.zeros((0, 3), np.int64))
         self._lengths_due = self._cost_due = self._answers_due = 0
         self._timings, self.cost = Timings(), StepCost()
         self.losses = Losses(may_recover)
@@ -51,8 +52,7 @@ class Forecast:
             prompt, least, most, _ = _FACTS.unpack(facts)
             # An answer whose length was dictated says nothing of others.
             if least < most and request.num_output_tokens:
-                answer = prompt, request.num_output_tokens, has_ended
-                self._answers[self._answered % _KEPT_ANSWERS] = answer
+                self._answers.append(_ANSWER.pack(prompt, request.num_output_tokens, has_ended))
                 self._answered += 1
 
     def step(self, step: Step) -> None:
@@ -79,13 +79,16 @@ class Forecast:
         """Of its tokens to come, in any future."""
         prompt, least, most, _ = _FACTS.unpack(self._facts[request.request_id])
         output: int = request.num_output_tokens
-        _, longest = self._draw(prompt, output)
-        return int(min(max(longest[len(futures) - 1], least - output), most - output))
+        if output:
+            longest = self._draw(prompt, output)[: len(futures)].max()
+        else:
+            longest = self._longest.item(class_of(prompt), len(futures) - 1)
+        return int(min(max(longest, least - output), most - output))
 
     def judge(self, request: Any, futures: Futures, free_blocks: int, left_blocks: int) -> Verdict:
         prompt, least, most, shared = _FACTS.unpack(self._facts[request.request_id])
         output = request.num_output_tokens
-        drawn, _ = self._draw(prompt, output)
+        drawn = self._draw(prompt, output)
         remaining = np.minimum(np.maximum(drawn[: len(futures)], least - output), most - output)
         tokens, ahead = prompt + output, self._whole_blocks(remaining.sum() / len(futures))
         blocks, later = self._cache.blocks_of(tokens), self._cache.blocks_of(tokens + ahead)
@@ -94,12 +97,14 @@ class Forecast:
         prices = Prices(self.cost.step_s / self._cache.blocks, block_s, self.losses.share)
         return futures.judge(newcomer, free_blocks, prices)
 
-    def _draw(self, prompt: int, output: int) -> tuple[Floats, list[float]]:
-        """The tokens to come in each future, and the most of them up to each."""
-        if (kind := (class_of(prompt), output)) not in self._drawn:
-            drawn = self._lengths.remaining([prompt], [output], self._luck[:, :1]).ravel()
-            self._drawn[kind] = drawn, np.maximum.accumulate(drawn).tolist()
-        return self._drawn[kind]
+    def _draw(self, prompt: int, output: int) -> Floats:
+        """A newcomer's tokens to come, in each future."""
+        if not output:
+            return np.asarray(self._whole[class_of(prompt)])
+        if (kind := (class_of(prompt), output)) not in self._resumed:
+            drawn = self._lengths.remaining([prompt], [output], self._luck[:, :1])
+            self._resumed[kind] = drawn.ravel()
+        return self._resumed[kind]
 
     def _whole_blocks(self, tokens: float) -> int:
         """Over whole blocks, a request's growth does not depend on where its last one ends."""
@@ -111,17 +116,19 @@ class Forecast:
         if self._steps >= self._cost_due:
             self.cost, self._cost_due = self._timings.cost(), due
         if self._steps >= self._lengths_due or self._answered > self._answers_due:
-            past = self._answers[: self._answered]
+            past = np.frombuffer(b"".join(self._answers), np.int64).reshape(-1, 3)
             growing = np.column_stack([prompt, output, np.zeros_like(prompt)])[is_free]
-            self._lengths = _fit(np.concatenate([past, growing]))
-            self._drawn.clear()
+            self._learn(np.concatenate([past, growing]))
             self._lengths_due = due
             self._answers_due = self._answered + int(_REFIT_SHARE * len(past))
 
-
-def _fit(answers: Ints) -> Lengths:
-    prompts, outputs, ended = answers.T
-    return Lengths(Answers(prompts, outputs, ended.astype(bool)))
+    def _learn(self, answers: Ints) -> None:
+        prompts, outputs, ended = answers.T
+        self._lengths = Lengths(Answers(prompts, outputs, ended.astype(bool)))
+        # By class and future: a new request's answer, and the longest of them up to that future.
+        self._whole = self._lengths.whole(self._luck[:, 0])
+        self._longest = np.maximum.accumulate(self._whole, axis=1)
+        self._resumed: dict[tuple[int, int], Floats] = {}
 
 
 def _stratified_exponentials(rows: int, columns: int) -> NDArray[np.float64]:
