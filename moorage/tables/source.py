@@ -36,18 +36,35 @@ class TooLargeError(BadInputError):
 @contextmanager
 def open_text(path: str, max_bytes: int) -> Iterator[tuple[IO[str], int]]:
     """Seekable text with plain newlines, and its size in bytes. `-` is standard input."""
+    with open_bytes(path, max_bytes) as file, as_text(file, max_bytes) as opened:
+        yield opened
+
+
+@contextmanager
+def open_bytes(path: str, max_bytes: int) -> Iterator[IO[bytes]]:
+    """Seekable, and still packed."""
     try:
         with ExitStack() as stack:
             file: IO[bytes] = (
                 sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
             )
             status = os.fstat(file.fileno())
-            size_bytes = status.st_size
             if not stat.S_ISREG(status.st_mode):
                 file, pipe = stack.enter_context(tempfile.TemporaryFile()), file
-                size_bytes = sum(map(file.write, _chunks(pipe, max_bytes, "")))
-            elif size_bytes > max_bytes:
+                file.writelines(_chunks(pipe, max_bytes, ""))
+            elif status.st_size > max_bytes:
                 raise _too_large(max_bytes, "")
+            yield file
+    except OSError as error:
+        raise BadInputError(error.strerror or str(error)) from None
+
+
+@contextmanager
+def as_text(file: IO[bytes], max_bytes: int) -> Iterator[tuple[IO[str], int]]:
+    """What `open_text` gives, of a file from `open_bytes`."""
+    try:
+        with ExitStack() as stack:
+            size_bytes = file.seek(0, os.SEEK_END)
             if _head(file).startswith(_GZIP):
                 file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb")))
                 # Unpacking is far quicker than parsing, and gzip's own record of the size can lie.
@@ -59,8 +76,6 @@ def open_text(path: str, max_bytes: int) -> Iterator[tuple[IO[str], int]]:
             yield io.TextIOWrapper(file, json.detect_encoding(head), errors="replace"), size_bytes
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise BadInputError(f"the gzip data is cut short or damaged ({error})") from None
-    except OSError as error:
-        raise BadInputError(error.strerror or str(error)) from None
 
 
 def lines(

@@ -2,12 +2,12 @@
 
 from moorage.llm.profile import stretch
 from moorage.llm.profile.batches import Batches
-from moorage.llm.profile.lines import LARGEST
 from moorage.llm.profile.series import Series
 from moorage.llm.profile.steps import columns
 from moorage.llm.profile.totals import Tally
 from moorage.llm.profile.usage import Usage
 from moorage.llm.record import Finished, Step
+from moorage.llm.record.lines import LARGEST
 
 _AT_A_TIME = 8192
 # The model keeps a table with a row for each length.

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from moorage.errors import BadInputError
 from moorage.llm.profile.digest import Digest
-from moorage.llm.profile.lines import Lines
-from moorage.llm.profile.source import CHUNK_BYTES, Source
 from moorage.llm.profile.totals import Totals, total
 from moorage.llm.record import Finished, Held, Run, Step
+from moorage.llm.record.lines import Lines
+from moorage.llm.record.source import CHUNK_BYTES, Source
 from moorage.units import format_count, printable
 
 _FIRST_LINE = re.compile(rb'"kind"\s*:\s*"run"')

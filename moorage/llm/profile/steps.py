@@ -7,8 +7,8 @@ from typing import NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage.llm.profile.lines import LARGEST
 from moorage.llm.record import Hold, Step
+from moorage.llm.record.lines import LARGEST
 
 Floats = NDArray[np.float64]
 HOLDS: tuple[str, ...] = get_args(Hold)

@@ -56,7 +56,8 @@ def _arrivals_s(traffic: Traffic, arrivals: str, seed: int) -> NDArray[np.float6
     if arrivals == "trace":
         if times is None:
             raise BadInputError(
-                f"--arrivals=trace: {printable(traffic.name)} has no times; give a rate instead"
+                f"--arrivals=trace: {printable(traffic.name)} has no times that can be read, as "
+                "dates or seconds; give a rate instead"
             )
         return times
     try:

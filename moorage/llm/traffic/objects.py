@@ -1,11 +1,10 @@
 """Traces in JSON: an object a line, a list of objects, or `vllm bench serve`'s lists."""
 
 import itertools
+import json
 import math
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
-
-import msgspec
 
 from moorage.errors import BadInputError
 from moorage.llm.traffic import columns
@@ -26,11 +25,12 @@ def read(text: IO[str], lines: Lines, name: str) -> Traffic:
         return _collect(_by_line(lines), Collector()).finish(name)
     text.seek(0)
     try:
-        whole = msgspec.json.decode(text.read())
-    except (msgspec.DecodeError, RecursionError) as error:
+        # Not msgspec, since Python's tools write Infinity and NaN.
+        whole = json.loads(text.read())
+    except (ValueError, RecursionError) as error:
         if not any(isinstance(value, dict) and columns.find(tuple(_flat(value)))
                    for _, value in itertools.islice(_by_line(lines), 10_000)):  # fmt: skip
-            raise BadInputError(str(error)) from None
+            raise BadInputError(f"it is not JSON ({error})") from None
         return _collect(_by_line(lines), Collector()).finish(name)
     return _collect(enumerate(_items(whole), 1), Collector("request")).finish(name)
 
@@ -39,8 +39,8 @@ def _by_line(lines: Lines) -> Iterator[tuple[int, object]]:
     for at, line in enumerate(lines(), 1):
         if line := line.strip(" \t\n,\ufeff"):
             try:
-                yield at, msgspec.json.decode(line)
-            except (msgspec.DecodeError, RecursionError):
+                yield at, json.loads(line)
+            except (ValueError, RecursionError):
                 yield at, None
 
 
@@ -73,15 +73,12 @@ def _flat(value: dict[str, Any], depth: int = 1) -> dict[str, object]:
 
 
 def _collect(values: Iterable[tuple[int, object]], requests: Collector) -> Collector:
-    # In a server's record, times count from the start of the latest run.
-    started_s, in_record = 0.0, False
     for at, value in values:
         if not isinstance(value, dict):
             requests.skip("not a JSON object", at)
             continue
-        if value.get("kind") == "run" and isinstance(value.get("started"), int | float):
-            started_s, in_record = value["started"], True
-        if value.get("kind") == "step" or (in_record and value.get("kind") != "request"):
+        # In a server's record that another tool has saved anew, its tokens would pass for lengths.
+        if value.get("kind") == "step":
             continue
         flat = _flat(value)
         found = columns.find(tuple(flat))
@@ -92,7 +89,7 @@ def _collect(values: Iterable[tuple[int, object]], requests: Collector) -> Colle
         time = None if found.time is None else cells[found.time]
         try:
             lengths = _number(cells[found.prompt]), _number(cells[found.output])
-            requests.add(at, *lengths, started_s + _moment(time, found.unit_s))
+            requests.add(at, *lengths, _moment(time, found.unit_s))
         except (ValueError, OverflowError):
             requests.skip("unreadable", at)
     return requests
@@ -107,5 +104,8 @@ def _number(value: object) -> float:
 
 
 def _moment(value: object, unit_s: float) -> float:
-    text = value.strip() if isinstance(value, str) else repr(_number(value))
-    return _SPELLING.moment(text, unit_s)
+    try:
+        text = value.strip() if isinstance(value, str) else repr(_number(value))
+        return _SPELLING.moment(text, unit_s)
+    except (ValueError, OverflowError):
+        return math.nan

@@ -66,7 +66,8 @@ class Collector:
         self._first.setdefault(why, f"{self._place} {at:,}" + (f" ({detail})" if detail else ""))
 
     def add(self, at: int, prompt: float, output: float, arrived_s: float) -> None:
-        if math.isnan(prompt) or math.isnan(output):
+        # Not `math.isnan`, which fails on an integer that is too large for a float.
+        if prompt != prompt or output != output:
             self.skip("a length is missing", at)
         elif not (0 <= prompt <= MOST_TOKENS and 0 <= output <= MOST_TOKENS):
             self.skip("a length is negative or absurd", at)
@@ -88,7 +89,8 @@ class Collector:
         prompts, outputs = np.array(self._prompts, np.int64), np.array(self._outputs, np.int64)
         times, arrived_s = np.array(self._times), None
         timed = np.flatnonzero(np.isfinite(times))
-        if len(timed):
+        # Otherwise the column is something else, such as a latency, and the lengths still hold.
+        if 2 * len(timed) > len(times):
             if untimed := len(times) - len(timed):
                 self.skip("no time", self._first_untimed, rows=untimed)
             order = timed[np.argsort(times[timed], kind="stable")]

@@ -126,7 +126,7 @@ def _collect(lines: Lines, header: _Header, spelling: Spelling) -> Collector:
             continue
         try:
             lengths = _tokens(cells[prompt], counts), _tokens(cells[output], counts)
-            arrived_s = math.nan if time is None else spelling.moment(cells[time], unit_s)
+            arrived_s = math.nan if time is None else _moment(cells[time], spelling, unit_s)
         except BadInputError as error:
             raise type(error)(f"line {at:,}: {error}") from None
         except (ValueError, OverflowError):
@@ -134,6 +134,15 @@ def _collect(lines: Lines, header: _Header, spelling: Spelling) -> Collector:
         else:
             requests.add(at, *lengths, arrived_s)
     return requests
+
+
+def _moment(text: str, spelling: Spelling, unit_s: float) -> float:
+    try:
+        return spelling.moment(text, unit_s)
+    except BadInputError:
+        raise
+    except (ValueError, OverflowError):
+        return math.nan
 
 
 def _tokens(text: str, counts: Spelling) -> float:

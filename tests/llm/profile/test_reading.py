@@ -9,8 +9,8 @@ import pytest
 from moorage.errors import BadInputError
 from moorage.llm.profile import digest, reading, stretch, study
 from moorage.llm.profile.report import page
-from moorage.llm.profile.source import Source
 from moorage.llm.record import Finished, Step
+from moorage.llm.record.source import Source
 from tests.llm.profile.server import RUN, profile_of, read, requests, run_with, serve, text
 
 TRAFFIC = requests(20, outputs=(10, 60))

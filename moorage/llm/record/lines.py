@@ -7,8 +7,8 @@ from typing import Any, get_args
 import msgspec
 
 from moorage.errors import BadInputError
-from moorage.llm.profile.source import OPENING, Source
 from moorage.llm.record import VERSION, Hold, Line, Run
+from moorage.llm.record.source import OPENING, Source
 from moorage.units import printable
 
 _DECODER = msgspec.json.Decoder(Line)
