@@ -45,7 +45,3 @@ class Cache(NamedTuple):
             kept = tokens if window is None else np.minimum(tokens, window)
             held += (kept - 1) / block_tokens + (1 if window else 0.5 + 0.5 / block_tokens)
         return held
-
-    def concurrency(self, tokens: int) -> float:
-        """How many requests of that length fit."""
-        return self.blocks / self.blocks_of(tokens)

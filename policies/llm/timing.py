@@ -1,4 +1,8 @@
-"""A server's own cost of a step, fitted to the steps that it has run."""
+"""A server's own cost of a step, fitted to the steps that it has run.
+
+It runs between steps and prices only what admission can save. The profile's `cost_fit` takes 25
+rounds over thousands of steps, to predict all of a step's time.
+"""
 
 from collections import deque
 

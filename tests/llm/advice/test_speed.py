@@ -56,7 +56,8 @@ def test_a_pipeline_speeds_no_single_request_up():
 
 def test_concurrency_is_what_the_cache_holds_up_to_max_num_seqs():
     ranked = ideal(LLAMA_8B, 4000, 2000)
-    assert ranked.pace.running == pytest.approx(ranked.replica.cache.concurrency(5008), rel=0.01)
+    # A running request is halfway through its answer, on average.
+    assert ranked.pace.running == pytest.approx(ranked.logged[0] / 5008, rel=0.01)
     assert ideal(LLAMA_8B, 10, 10).pace.running == 1024
 
 
