@@ -59,18 +59,15 @@ def train(lessons, passes, rng):
     shape = model.NETWORKS, features.ROWS, model.WIDTH
     weights = rng.normal(0, 0.05, shape)
     weights[:, :8] = rng.normal(0, 0.25, model.WIDTH)
-    weights[:, features.FIRST["slope"] :] = 0
     weights = (weights * (1 << model.WEIGHT_BITS)).astype(np.int32)
     limit = 127 << (model.WEIGHT_BITS - model.STORED_BITS)
-    for rate in np.geomspace(32, 2, passes).round().astype(int):
+    for rate in np.geomspace(32, 4, passes).round().astype(int):
         size_bytes = 0
         for at in rng.permutation(len(lessons)):
             thinned, sites, references = lessons[at]
             coder = octree.Coder(thinned, range(len(references)), range_coder.encoder_state())
             coder.weights, coder.rate = weights, int(rate)
             size_bytes += len(octree.encode(sites, references, [coder])[0][coder.uses])
-            # Each sensor has its own beams, which are learnt from the scan.
-            weights[:, features.FIRST["slope"] :] = 0
             np.clip(weights, -limit, limit, out=weights)
         print(f"rate {rate}: {size_bytes} bytes", file=sys.stderr)
     return np.rint(weights / (1 << (model.WEIGHT_BITS - model.STORED_BITS))).astype(np.int8)
@@ -79,8 +76,8 @@ def train(lessons, passes, rng):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path)
-    parser.add_argument("--streets", type=int, default=16)
-    parser.add_argument("--passes", type=int, default=6)
+    parser.add_argument("--streets", type=int, default=12)
+    parser.add_argument("--passes", type=int, default=3)
     options = parser.parse_args()
     rng = np.random.default_rng(FIRST_SEED)
     streets = map(street, range(FIRST_SEED, FIRST_SEED + options.streets))

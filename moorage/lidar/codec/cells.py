@@ -23,7 +23,7 @@ class Cells:
 
         `steps` holds two lists: for cells with an even z, and with an odd z.
         """
-        found = np.empty((len(cells), steps.shape[1]), np.int32)
+        found = np.empty((len(cells), steps.shape[1]), np.int64)
         _around(self.keys, self.table, cells, steps, found)
         return found
 
@@ -31,7 +31,7 @@ class Cells:
 def room_for(count: int) -> tuple[Integers, Integers]:
     """Keys, and an empty table: a sparse one where that still fits in the processor's cache."""
     size = 1 << count.bit_length()
-    table = np.full(max(2 * size, min(16 * size, 1 << 18)), -1, np.int32)
+    table = np.full(max(2 * size, min(16 * size, 1 << 17)), -1, np.int32)
     # An empty slot is compared with the first key, so there has to be one.
     return np.empty((count + 1, 3), np.int64), table
 
@@ -56,12 +56,13 @@ def slot(keys: Integers, table: Integers, x: int, y: int, z: int) -> int:
     at = ((mixed ^ (mixed >> 29)) * 0x369DEA0F31A53F85 >> 32) & mask
     while True:
         # Found and absent take the same branch, which the processor then predicts.
-        index = table[at]
-        row = np.uint64(max(index, 0))
-        if not ((keys[row, 0] ^ x) | (keys[row, 1] ^ y) | (keys[row, 2] ^ z)) & ~(index >> 31):
+        index = table[np.uint64(at)]
+        row = np.uint64(index & ~(index >> 31))
+        differs = (keys[row, 0] ^ x) | (keys[row, 1] ^ y) | (keys[row, 2] ^ z)
+        if not min(np.uint64(differs), np.uint64(index + 1)):
             break
         at = (at + 1) & mask
-    return at
+    return np.uint64(at)
 
 
 @part

@@ -30,10 +30,13 @@ def cover(steps: Floats) -> Integers:
 def _in_reach(steps: Floats, options: Integers, starts: Integers) -> None:
     count = 0
     for row in range(len(steps)):
+        a, b, c = np.floor(steps[row, 0]), np.floor(steps[row, 1]), np.floor(steps[row, 2])
         for odd in range(2):
-            x, y, z = steps[row, 0] - odd / 2, steps[row, 1] - odd / 2, steps[row, 2] - odd / 2
+            # The whole steps come off first, which keeps this exact far from the centre.
+            x, y, z = steps[row, 0] - a, steps[row, 1] - b, steps[row, 2] - c
+            x, y, z = x - odd / 2, y - odd / 2, z - odd / 2
             i, j, k = np.rint(x), np.rint(y), np.rint(z)
-            x, y, z = x - i, y - j, z - k
+            x, y, z, i, j, k = x - i, y - j, z - k, i + a, j + b, k + c
             square, most = x * x + y * y + z * z, max(abs(x), max(abs(y), abs(z)))
             options[count, 0], options[count, 1], options[count, 2] = i, j, 2 * k + odd
             count += square <= _REACH

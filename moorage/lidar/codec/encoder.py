@@ -24,17 +24,21 @@ def encode(points: ArrayLike, tolerance: Tolerance, references: Sequence[Referen
     if not len(scan):
         empty = header.Header(tolerance, 2 * tolerance.metres, (0, 0, 0), 2, 0)
         return Packed(header.write(empty, b""), scan, (), 0.0, 0.0, (None,) * len(references))
-    poses = tuple(align(scan, *each) for each in zip(clouds, guesses, strict=True))
+    found = [align(scan, *each) for each in zip(clouds, guesses, strict=True)]
     aligned = {
-        index: Aligned(fingerprint(clouds[index]), clouds[index], pose)
-        for index, pose in enumerate(poses)
-        if pose is not None
+        index: Aligned(fingerprint(clouds[index]), clouds[index], each.pose)
+        for index, each in enumerate(found)
+        if each
     }
     packed = _smallest(Sketcher(scan, tolerance), tolerance, aligned)
     error_m = packed.max_error_m if tolerance.kind == "max" else packed.rmse_m
     if not error_m <= tolerance.metres:
         raise MoorageError(f"the codec missed its bound, with {error_m:g} m; please report this")
-    return replace(packed, poses=poses)
+    poses = [
+        each.pose if each and (each.sure or index in packed.used) else None
+        for index, each in enumerate(found)
+    ]
+    return replace(packed, poses=tuple(poses))
 
 
 def _smallest(sketcher: Sketcher, tolerance: Tolerance, aligned: dict[int, Aligned]) -> Packed:

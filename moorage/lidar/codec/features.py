@@ -15,7 +15,7 @@ CHILDREN = np.array([(c & 1, c >> 1 & 1, c >> 2) for c in range(8)])
 REFERENCES = 2
 # A reference's points in a cell are counted as 0, 1, 2-3, 4-7 and so on.
 DENSITIES = 8
-_SECTORS, _RANGES, _SLOPES, _LEVELS = 8, 24, 256, 8
+_SECTORS, _RANGES, _LEVELS = 8, 24, 8
 
 _SIZES = {
     "head": 8,  # the second layer, for each child
@@ -28,7 +28,6 @@ _SIZES = {
     "level": _LEVELS,
     "sector": _SECTORS,
     "range": _RANGES,
-    "slope": _SLOPES,
 }
 FIRST = dict(zip(_SIZES, np.cumsum([0, *_SIZES.values()]).tolist(), strict=False))
 ROWS = sum(_SIZES.values())
@@ -51,13 +50,11 @@ def node_rows(nodes: Integers, level: int, depth: int) -> Integers:
     """Where each node lies from the frame's centre, which is often the sensor."""
     # Twice the node's middle, in nodes.
     x, y, z = np.clip(2 * nodes + 1 - (1 << (depth - level - 1)), -(1 << 20), 1 << 20).T
-    long, short = np.maximum(abs(x), abs(y)), np.minimum(abs(x), abs(y))
-    square = x * x + y * y
-    # A square root is rounded as IEEE 754 prescribes.
-    flat = np.sqrt(256.0 * square).astype(np.int64) + 1
-    sector = np.where(5 * short < 2 * long, abs(x) > abs(y), 2 + (x * y > 0)) + 4 * (z > 0)
-    ranges = np.searchsorted(1 << np.arange(_RANGES - 1), square, side="right")
-    slope = np.clip(z * 2048 // flat + _SLOPES // 2, 0, _SLOPES - 1)
-    levels = np.full(len(nodes), min(level, _LEVELS - 1))
-    columns = {"level": levels, "sector": sector, "range": ranges, "slope": slope}
-    return np.stack([FIRST[name] + column for name, column in columns.items()], axis=1)
+    square, product = x * x + y * y, x * y
+    # Along an axis, or along a diagonal: a sensor's rings run across that direction.
+    sector = np.where(3 * abs(product) < square, abs(x) > abs(y), 2 + (product > 0))
+    rows = np.empty((len(nodes), 3), np.int64)
+    rows[:, 0] = FIRST["level"] + min(level, _LEVELS - 1)
+    rows[:, 1] = FIRST["sector"] + sector + 4 * (z > 0)
+    rows[:, 2] = FIRST["range"] + np.searchsorted(1 << np.arange(_RANGES - 1), square, "right")
+    return rows

@@ -61,13 +61,15 @@ def read(data: bytes) -> tuple[Header, bytes]:
     if not _MAGIC.startswith(data[: len(_MAGIC)]):
         raise BadInputError("it is not a packed scan, or its first bytes are damaged")
     body, checksum = data[: -_CHECKSUM.size], data[-_CHECKSUM.size :]
-    if len(body) <= len(_MAGIC) or _CHECKSUM.pack(zlib.crc32(body)) != checksum:
-        raise damaged("its checksum is wrong, so it was changed or cut short")
-    if (version := body[len(_MAGIC)]) > VERSION:
+    whole = len(body) > len(_MAGIC) and _CHECKSUM.pack(zlib.crc32(body)) == checksum
+    version = int.from_bytes(data[len(_MAGIC) : len(_MAGIC) + 1])
+    if version > VERSION:
         raise MoorageError(
-            f"the packed scan has format version {version}, and this Moorage reads up to "
-            f"{VERSION}; use a newer Moorage"
+            f"the packed scan {'' if whole else 'is damaged, or '}has format version {version}, "
+            f"and this Moorage reads up to {VERSION}; use a newer Moorage"
         )
+    if not whole:
+        raise damaged("its checksum is wrong, so it was changed or cut short")
     source = io.BytesIO(body[len(_MAGIC) + 1 :])
     try:
         header = _fields(source)

@@ -60,7 +60,7 @@ def gather(points: Floats, frame: Frame) -> Gathered:
 
 def gather_turned(points: Floats, step_m: float, origin: Floats, turn: Integers) -> Gathered:
     """Takes the fine `origin` off the points, and multiplies them by `turn` / 2 ** TURN_BITS."""
-    (keys, table), sums = room_for(len(points)), np.zeros((len(points), 4), np.int64)
+    (keys, table), sums = room_for(len(points)), np.empty((len(points), 4), np.int64)
     count = _gather(points, FINE / step_m, origin, turn, keys, table, sums)
     return Gathered(Cells(keys[:count], table), sums[:count, 3].copy(), sums[:count, :3].copy())
 
@@ -107,6 +107,7 @@ def _gather(
         odd = abs(_offset(x)) + abs(_offset(y)) + abs(_offset(z)) > 3 * FINE // 4
         x, y, z = x - odd * HALF, y - odd * HALF, z - odd * HALF
         i, j, k = (x + HALF) >> _FINE_BITS, (y + HALF) >> _FINE_BITS, (z + HALF) >> _FINE_BITS
+        sums[count, 0] = sums[count, 1] = sums[count, 2] = sums[count, 3] = 0
         site, count = enter(keys, table, count, i, j, 2 * k + odd)
         sums[site, 0] += _offset(x)
         sums[site, 1] += _offset(y)

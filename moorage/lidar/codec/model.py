@@ -20,7 +20,7 @@ NETWORKS = 3
 # Weights have 20 bits after the point, and are stored with 6.
 WEIGHT_BITS, STORED_BITS = 20, 6
 # In 1/4096.
-LEARNING_RATE = 16
+LEARNING_RATE = 32
 # Log-odds have 8 bits after the point and lie within 9; probabilities have 16 bits.
 _MOST_ODDS = 9 * 256
 # A prediction that is off by less than this teaches too little to be worth the time.

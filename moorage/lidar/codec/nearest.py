@@ -28,7 +28,8 @@ class Grid:
     def distances(self, other: Floats, reach_m: float) -> Distances:
         """Between the two clouds; infinite if they are farther apart than `reach_m`."""
         own, theirs = np.full(self._columns.shape[1], np.inf), np.empty(len(other))
-        _meet(*self._index, self._columns, self._cell_m, other, own, theirs)
+        bits = own.view(np.int64), theirs.view(np.int64)
+        _meet(*self._index, self._columns, self._cell_m, other, *bits)
         sure = (self._cell_m / 2) ** 2 * (1 - 1e-9)
         if len(rest := np.flatnonzero(own > sure)):
             queries, cell_m = self._columns[:, rest].T.copy(), 2 * self._cell_m
@@ -80,20 +81,21 @@ def _meet(
     columns: Floats,
     cell_m: float,
     other: Floats,
-    own: Floats,
-    theirs: Floats,
+    own: Integers,
+    theirs: Integers,
 ) -> None:
     """Compares each of `other` with the eight cells around it: all points within half a cell."""
     scale = 1 / cell_m
     for query in range(len(other)):
         x, y, z = other[query, 0], other[query, 1], other[query, 2]
         i, j, k = _floor(x * scale - 0.5), _floor(y * scale - 0.5), _floor(z * scale - 0.5)
-        best = np.inf
+        # Squares are ordered as their bits are, and a minimum of integers becomes vector code.
+        best = np.float64(np.inf).view(np.int64)
         for n in range(8):
             cell = table[slot(keys, table, i + (n & 1), j + (n >> 1 & 1), k + (n >> 2))]
             if cell >= 0:
                 for row in range(starts[cell], starts[cell + 1]):
-                    square = _square(columns, row, x, y, z)
+                    square = np.float64(_square(columns, row, x, y, z)).view(np.int64)
                     own[np.uint64(row)] = min(own[np.uint64(row)], square)
                     best = min(best, square)
         theirs[query] = best

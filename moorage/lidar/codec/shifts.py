@@ -25,10 +25,11 @@ def hints(sites: Integers, references: Sequence[Gathered]) -> Integers:
     own = Gathered(group(sites)[0], np.ones(len(sites), np.int64), np.zeros_like(sites))
     shells = [(own, shell) for shell in _OWN_SHELLS]
     shells += [(reference, shell) for reference in references for shell in _REFERENCE_SHELLS]
-    found = np.empty((len(shells), len(sites), 3), np.int64)
+    found = np.zeros((len(shells), len(sites), 3), np.int64)
     for hint, (cloud, (first, end)) in zip(found, shells, strict=True):
-        near = cloud.sites.around(sites, _STEPS[:, first:end].copy())
-        _mean(near, _OFFSETS[first:end], cloud.counts, cloud.offsets, hint)
+        if len(cloud.sites):
+            near = cloud.sites.around(sites, _STEPS[:, first:end].copy())
+            _mean(near, _OFFSETS[first:end], cloud.counts, cloud.offsets, hint)
     return found
 
 
@@ -46,8 +47,9 @@ def fit(found: Integers, counts: Floats, means: Floats) -> tuple[int, ...]:
 
 
 def shift(found: Integers, weights: Sequence[int]) -> Integers:
-    by_axis = np.reshape(weights, (-1, 1, 2))[:, :, [0, 0, 1]]
-    shifts: Integers = np.clip(((found * by_axis).sum(axis=0) + _ONE // 2) // _ONE, -HALF, HALF)
+    by_axis = np.reshape(weights, (-1, 2))[:, [0, 0, 1]]
+    total = np.einsum("hsa,ha->sa", found, by_axis)
+    shifts: Integers = np.clip((total + _ONE // 2) // _ONE, -HALF, HALF)
     return shifts
 
 
@@ -60,9 +62,9 @@ def _mean(
         count, x, y, z = 1, 0, 0, 0
         for n in range(len(offsets)):
             other = near[site, n]
-            if other >= 0:
-                count += counts[other]
-                x += sums[other, 0] + counts[other] * offsets[n, 0]
-                y += sums[other, 1] + counts[other] * offsets[n, 1]
-                z += sums[other, 2] + counts[other] * offsets[n, 2]
+            there = other >= 0
+            count += there * counts[other]
+            x += there * (sums[other, 0] + counts[other] * offsets[n, 0])
+            y += there * (sums[other, 1] + counts[other] * offsets[n, 1])
+            z += there * (sums[other, 2] + counts[other] * offsets[n, 2])
         means[site, 0], means[site, 1], means[site, 2] = x // count, y // count, z // count

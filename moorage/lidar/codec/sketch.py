@@ -15,9 +15,9 @@ from moorage.lidar.codec.thinning import FARTHEST_STEPS, thin
 from moorage.lidar.codec.values import Distances, Floats, Integers, Tolerance
 
 # Steps, in tolerances: the first to try for an RMSE, and the largest.
-_FIRST_STEP, _MOST_STEP = 3.7, 6.0
+_FIRST_STEP, _MOST_STEP = 3.25, 6.0
 # The search aims a little under the RMSE, and ends within this share of it.
-_AIM, _CLOSE = 0.995, 0.985
+_AIM, _CLOSE = 0.992, 0.975
 _TRIES = 6
 # The measure is quickest if nearly all distances are under half a cell. In tolerances.
 _CELLS = {"max": 2.01, "rmse": 4.5}

@@ -10,30 +10,36 @@ from moorage.lidar.codec.values import Floats, Integers
 # A site's points move to a site at most this many steps away, over all the moves that they make.
 FARTHEST_STEPS = 2.0
 _OFFSETS, _STEPS = neighbours(65)
+# For each neighbour: its offset in steps, and the length of that.
+_WAYS = np.column_stack([_OFFSETS, np.linalg.norm(_OFFSETS, axis=1)]) / FINE
 # The first 14 neighbours share a face with the site.
 _FACES = 14
 # What a site costs, in units of the mean: one with few neighbours is hard to predict.
-_COSTS = 2.2 / (1 + 0.35 * np.arange(_FACES + 1))
+_COSTS = 3.0 / (1 + 0.6 * np.arange(_FACES + 1))
 # The squared error, in square steps for each point of an average site, that is worth its cost.
-_PRICE = 0.06
+_PRICE = 0.17
+# Added where a branch would be hard to predict.
+_NEVER = 1e30
 
 
 def thin(scan: Gathered) -> tuple[Integers, Floats, Floats]:
     """The sites that stay, the number of points that each stands for, and their fine mean."""
-    counts, sums = scan.counts.astype(np.float64), scan.offsets / FINE
+    # The last count is that of the index -1.
+    counts, sums = np.append(scan.counts, 0.0), scan.offsets / FINE
     _thin(
         scan.sites.keys,
         scan.sites.table,
-        np.argsort(scan.counts, kind="stable"),
+        np.argsort(np.minimum(scan.counts, 65535).astype(np.uint16), kind="stable"),
         _STEPS,
-        _OFFSETS / FINE,
-        _COSTS * _PRICE * counts.mean(),
+        _WAYS,
+        _COSTS * _PRICE * scan.counts.mean(),
         counts,
         sums,
         np.zeros(len(counts)),
     )
-    kept = counts > 0
-    return scan.sites.keys[kept], counts[kept], FINE * sums[kept] / counts[kept, None]
+    kept = np.flatnonzero(counts)
+    means = sums.take(kept, axis=0) * (FINE / counts[kept, None])
+    return scan.sites.keys.take(kept, axis=0), counts[kept], means
 
 
 @kernel
@@ -42,7 +48,7 @@ def _thin(
     table: Integers,
     order: Integers,
     steps: Integers,
-    offsets: Floats,
+    ways: Floats,
     worth: Floats,
     counts: Floats,
     sums: Floats,
@@ -50,25 +56,23 @@ def _thin(
 ) -> None:
     for site in order:
         x, y, z = keys[site, 0], keys[site, 1], keys[site, 2]
-        least, heir, way, far, faces = np.inf, 0, 0, 0.0, 0
-        for n in range(1, len(offsets)):
-            if n > _FACES and (faces or counts[site] > worth[0]):
+        count, sum_x, sum_y, sum_z = counts[site], sums[site, 0], sums[site, 1], sums[site, 2]
+        least, heir, way, faces = np.inf, 0, 0, 0
+        for n in range(1, len(ways)):
+            if n > _FACES and (faces or count > worth[0]):
                 break
             dx, dy, dz = steps[z & 1, n, 0], steps[z & 1, n, 1], steps[z & 1, n, 2]
             other = table[slot(keys, table, x + dx, y + dy, z + dz)]
-            if other < 0 or counts[other] == 0:
-                continue
-            faces += n <= _FACES
-            square, towards = 0.0, 0.0
-            for axis in range(3):
-                square += offsets[n, axis] * offsets[n, axis]
-                towards += offsets[n, axis] * sums[site, axis]
-            added, distance = counts[site] * square - 2 * towards, moved[site] + np.sqrt(square)
-            if added < least and distance <= FARTHEST_STEPS:
-                least, heir, way, far = added, other, n, distance
+            there = counts[other] > 0
+            faces += there & (n <= _FACES)
+            towards = ways[n, 0] * sum_x + ways[n, 1] * sum_y + ways[n, 2] * sum_z
+            added = count * ways[n, 3] * ways[n, 3] - 2 * towards
+            added += _NEVER * (1 - (there & (moved[site] + ways[n, 3] <= FARTHEST_STEPS)))
+            if added < least:
+                least, heir, way = added, other, n
         if least < worth[faces]:
             for axis in range(3):
-                sums[heir, axis] += sums[site, axis] - counts[site] * offsets[way, axis]
-            counts[heir] += counts[site]
+                sums[heir, axis] += sums[site, axis] - count * ways[way, axis]
+            counts[heir] += count
             counts[site] = 0
-            moved[heir] = max(moved[heir], far)
+            moved[heir] = max(moved[heir], moved[site] + ways[way, 3])
