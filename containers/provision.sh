@@ -1,4 +1,4 @@
-# What both definitions do in %post. /mnt is bound for the build, so nothing in it stays in the image:
+# What the definitions do in %post. /mnt is bound for the build, so nothing in it stays in the image:
 #   provision.sh, moorage-*.whl   always
 #   settings.sh                   optional: mirrors, proxies, certificates and MOORAGE_PACKAGES
 #   requirements.txt              optional: more for pip

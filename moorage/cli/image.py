@@ -13,7 +13,7 @@ from moorage.units import format_size
 
 app = typer.Typer(help="Apptainer images for the daemons and for jobs.", no_args_is_help=True)
 
-Kind = StrEnum("Kind", "runtime workload base")
+Kind = StrEnum("Kind", "runtime workload search lidar base")
 Compression = StrEnum("Compression", "gzip zstd lz4")
 
 
@@ -23,7 +23,8 @@ def build(
         Kind,
         typer.Argument(
             help="runtime: the daemons and this command. workload: PyTorch, mpi4py and the "
-            "library. base: a bare system to build them on."
+            "library. search, lidar: those commands, with all that they need. base: a bare system "
+            "to build them on."
         ),
     ],
     output: Annotated[
@@ -72,7 +73,7 @@ def build(
         return
     print(f"{output}: {format_size(image.size_bytes)}, built in {image.seconds:.0f} s")
     for name, value in {**image.contents, "sha256": image.sha256}.items():
-        print(f"  {name:8} {value}")
+        print(f"  {name:12} {value}")
 
 
 def _say(text: str) -> None:

@@ -28,13 +28,14 @@ DEFINITIONS = wheel.PACKAGE / "containers"
 _HEAD = re.compile(r"\ABootstrap: (\w+)\nFrom: (\S+)\n")
 _PACKAGE_NAME = re.compile(r"[a-z0-9][a-z0-9+.-]+([=/][\w.+:~-]+)?", re.ASCII)
 _OLDEST_TORCH = (2, 4)
+_KINDS_WITH_TORCH = "workload", "search"
 # Each of these settles which PyTorch it is.
 _TORCH = re.compile(r"^(\S*/)?torch(vision|audio)?\b(?![-_][a-z])", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    # runtime, workload, or base: a bare one to build the others on.
+    # A definition's name, or base: a bare one to build the others on.
     kind: str
     # None: the definition's own.
     base: str | None = None
@@ -152,7 +153,7 @@ def _lend(recipe: Recipe, shop: Workshop) -> list[str]:
     packages = [_package(name, loan) for name in recipe.packages]
     requirements = [_requirement(line, loan) for line in recipe.requirements]
     chosen = any(_TORCH.search(lines) for lines in requirements)
-    if recipe.kind == "workload" and not chosen and (torch := torch_at_hand()):
+    if recipe.kind in _KINDS_WITH_TORCH and not chosen and (torch := torch_at_hand()):
         requirements.append(torch)
     (loan.folder / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements))
     loan.write_settings({"MOORAGE_PACKAGES": " ".join(packages)})

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from importlib import import_module, metadata
 
 import moorage
 
@@ -46,6 +47,19 @@ def _workload() -> dict[str, str]:
     return {"torch": str(torch.__version__), "mpi4py": mpi4py.__version__, "mpi": mpi}
 
 
+def _working(*packages: str) -> dict[str, str]:
+    for name in packages:
+        import_module(name.replace("-", "_"))
+    return {name: metadata.version(name) for name in packages}
+
+
+_KINDS = {
+    "runtime": _runtime,
+    "workload": _workload,
+    "search": lambda: _working("torch", "transformers", "math-verify"),
+    "lidar": lambda: _working("numba", "laspy", "lazrs"),
+}
+
 if __name__ == "__main__":
     own = {"moorage": moorage.__version__, "python": platform.python_version()}
-    print(json.dumps(own | {"runtime": _runtime, "workload": _workload}[sys.argv[1]]()))
+    print(json.dumps(own | _KINDS[sys.argv[1]]()))

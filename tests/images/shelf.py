@@ -20,6 +20,7 @@ from tests.cluster import as_user
 from tests.support import ROOT, require
 
 USER = "nobody"
+BELOW = {"runtime": "base", "workload": "runtime", "search": "base", "lidar": "base"}
 # On one worker, since others would only wait for its builds.
 MARKS = [pytest.mark.one_release, pytest.mark.timeout(1500), pytest.mark.xdist_group("images")]
 
@@ -79,7 +80,7 @@ class Shelf:
         return path
 
     def _build(self, kind):
-        below = {"runtime": "base", "workload": "runtime"}.get(kind)
+        below = BELOW.get(kind)
         argv = ["-m", "moorage", "image", "build", kind, "--compress=lz4", "--json"]
         argv += [f"--base={self.image(below) if below else 'system'}"]
         if kind != "runtime" or os.geteuid():
