@@ -6,6 +6,7 @@ docs/lidar-codec.md has the method. What needs numba is imported when it is firs
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from moorage.lidar.codec import header
@@ -69,4 +70,5 @@ def distances(a: ArrayLike, b: ArrayLike) -> Distances:
     if not len(one) or not len(other):
         apart_m = math.inf if len(one) or len(other) else 0.0
         return Distances(apart_m, apart_m)
-    return summary(KDTree(other).query(one)[0] ** 2, KDTree(one).query(other)[0] ** 2)
+    ways = KDTree(other).query(one)[0], KDTree(one).query(other)[0]
+    return summary(*(np.square(way) for way in ways))

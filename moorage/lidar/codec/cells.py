@@ -49,7 +49,7 @@ def totals(ids: Integers, values: Floats, groups: int) -> Floats:
 
 
 @part
-def slot(keys: Integers, table: Integers, x: int, y: int, z: int) -> int:
+def slot(keys: Integers, table: Integers, x: int, y: int, z: int) -> np.uint64:
     """Where the cell is in the table, or would be put."""
     mixed = x * 0x2545F4914F6CDD1D + y * 0x1B03738712FAD5C9 + z * 0x5851F42D4C957F2D
     mask = len(table) - 1

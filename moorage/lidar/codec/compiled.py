@@ -10,12 +10,15 @@ from moorage.errors import MoorageError
 
 try:
     import numba
-    from llvmlite import binding
-    from numba.extending import register_jitable
+    from llvmlite import binding, ir
+    from numba.core import cgutils
+    from numba.extending import intrinsic, register_jitable
 except ImportError as error:
     raise MoorageError(
         f"the LiDAR codec needs numba ({error}); install it with pip install 'moorage[lidar]'"
     ) from None
+
+__all__ = ["cgutils", "intrinsic", "ir", "kernel", "numba", "part"]
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -153,4 +153,5 @@ def _batches(nodes: Integers, others: Sequence[_Level], level: int, depth: int) 
 def _children(nodes: Integers, masks: Integers) -> Integers:
     found = np.flatnonzero(np.unpackbits(masks, bitorder="little"))
     children: Integers = 2 * nodes.take(found >> 3, axis=0)
-    return children + features.CHILDREN.take(found & 7, axis=0)
+    children += features.CHILDREN.take(found & 7, axis=0)
+    return children

@@ -32,7 +32,7 @@ def unread_bytes(state: Integers, stream: bytes) -> int:
 
 @part
 def code_bit(state: Integers, stream: Integers, bit: int, chance: int) -> int:
-    """`chance` is that of a one, in 1/65536. The decoder ignores `bit`, and returns what it reads."""
+    """`chance` is that of a one, in 1/65536. The decoder returns what it reads, for `bit`."""
     low, high = state[_LOW], state[_HIGH]
     middle = low + ((high - low) * chance >> 16)
     if state[_DECODING]:

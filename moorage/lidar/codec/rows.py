@@ -6,14 +6,14 @@ numba's own loops check for overlap at every row, which takes longer than the su
 from collections.abc import Callable
 from typing import Any
 
-from moorage.lidar.codec.compiled import numba
+from moorage.lidar.codec.compiled import cgutils, intrinsic, ir, numba
 from moorage.lidar.codec.values import Integers
 
 WIDTH = 32
 
 
 def _row(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
-    vector = numba.core.cgutils.ir.VectorType(context.get_value_type(numba.int32), WIDTH)
+    vector = ir.VectorType(context.get_value_type(numba.int32), WIDTH)
     data = context.make_array(kind)(context, builder, array).data
     return builder.gep(builder.bitcast(data, vector.as_pointer()), [index])
 
@@ -28,8 +28,8 @@ def _sum_rows(_: Any, table: Any, rows: Any, count: Any, work: Any, row: Any) ->
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         target = _row(context, builder, work, args[3], args[4])
-        total = numba.core.cgutils.alloca_once(builder, target.type.pointee, zfill=True)
-        with numba.core.cgutils.for_range(builder, args[2]) as loop:
+        total = cgutils.alloca_once(builder, target.type.pointee, zfill=True)
+        with cgutils.for_range(builder, args[2]) as loop:
             term = builder.load(
                 _listed(context, builder, signature.args, args, loop.index), align=4
             )
@@ -45,7 +45,7 @@ def _add_to_rows(_: Any, table: Any, rows: Any, count: Any, work: Any, row: Any)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         term = builder.load(_row(context, builder, work, args[3], args[4]), align=4)
-        with numba.core.cgutils.for_range(builder, args[2]) as loop:
+        with cgutils.for_range(builder, args[2]) as loop:
             target = _listed(context, builder, signature.args, args, loop.index)
             builder.store(builder.add(builder.load(target, align=4), term), target, align=4)
         return context.get_dummy_value()
@@ -54,5 +54,5 @@ def _add_to_rows(_: Any, table: Any, rows: Any, count: Any, work: Any, row: Any)
 
 
 _Operation = Callable[[Integers, Integers, int, Integers, int], None]
-sum_rows: _Operation = numba.extending.intrinsic(_sum_rows)
-add_to_rows: _Operation = numba.extending.intrinsic(_add_to_rows)
+sum_rows: _Operation = intrinsic(_sum_rows)
+add_to_rows: _Operation = intrinsic(_add_to_rows)

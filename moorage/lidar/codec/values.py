@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from moorage.errors import BadInputError
 
 Floats = NDArray[np.float64]
-Integers = NDArray[np.signedinteger[Any]]
+Integers = NDArray[Any]  # of any width; numpy's types cannot follow their arithmetic
 
 # Up to here, float64 places a point to a ten-thousandth of a millimetre.
 FARTHEST_M = 1e9
@@ -59,7 +59,7 @@ class Description:
 
 def cloud(points: ArrayLike, name: str) -> Floats:
     """The points in the one layout that the kernels are compiled for."""
-    array = np.require(points, np.float64, "CWAE")
+    array = np.require(points, np.float64, ["C", "W", "A", "E"])
     if not array.size:
         return np.zeros((0, 3))
     if array.ndim != 2 or array.shape[1] != 3:
