@@ -121,6 +121,8 @@ def cast(things, pose, sensor, rng):
 
 
 def to_ground(origin, aims):
+    # Sines are several times quicker in single precision.
+    origin, aims = origin.astype(np.float32), aims.astype(np.float32)
     falls = np.maximum(-aims[..., 2], 1e-3)
     ranges = np.minimum(HEIGHT_M / falls, 2 * RANGE_M)
     # Damped, since a grazing ray overshoots.
@@ -198,14 +200,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--drives", type=int, default=3)
-    parser.add_argument("--scans", type=int, default=120, help="in each drive, a metre apart")
+    parser.add_argument("--scans", type=int, default=60, help="in each drive, a metre apart")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--beams", type=int, default=Sensor.beams)
+    parser.add_argument("--columns", type=int, default=Sensor.columns, help="in one turn")
     options = parser.parse_args()
+    if min(options.drives, options.scans, options.beams, options.columns, options.seed + 1) < 1:
+        parser.error("counts start at 1, and seeds at 0")
+    sensor = Sensor(options.beams, options.columns)
     for number in range(options.drives):
         folder = options.folder / f"drive-{number}"
         if folder.exists():
             parser.error(f"{folder} exists")
-        print(write_drive(folder, drive(options.seed, number, options.scans, Sensor())))
+        print(write_drive(folder, drive(options.seed, number, options.scans, sensor)))
 
 
 if __name__ == "__main__":

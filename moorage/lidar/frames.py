@@ -16,4 +16,6 @@ def relative(pose: np.ndarray, base: np.ndarray | None = None) -> np.ndarray:
 
 
 def moved(points: np.ndarray, pose: np.ndarray) -> np.ndarray:
-    return np.asarray(points @ pose[:3, :3].T + pose[:3, 3])
+    """The same to the bit on every machine, which a matrix product is not."""
+    x, y, z = (points[..., axis, None] for axis in range(3))
+    return np.asarray(x * pose[:3, 0] + y * pose[:3, 1] + z * pose[:3, 2] + pose[:3, 3])

@@ -1,6 +1,7 @@
 """`add`: checks a drive against what the archive has of it, and stores the scans that it lacks."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,8 +11,9 @@ import numpy as np
 
 from moorage.errors import BadInputError, MoorageError
 from moorage.lidar.archive import manifest, spacing
+from moorage.lidar.archive.basemap import Cloud
 from moorage.lidar.archive.catalogue import Catalogue
-from moorage.lidar.archive.drives import Contents, Drive, drive_names, is_name, whole
+from moorage.lidar.archive.drives import Contents, Drive, drive_names, gather, is_name, whole
 from moorage.lidar.archive.getting import Decoder
 from moorage.lidar.archive.segments import (
     Address,
@@ -20,10 +22,9 @@ from moorage.lidar.archive.segments import (
     Slot,
     Writer,
     folder_of,
-    read_record,
 )
 from moorage.lidar.archive.source import Source
-from moorage.lidar.archive.stretch import Cloud, Stretch
+from moorage.lidar.archive.stretch import Stretch
 from moorage.lidar.bounds import FLAGS
 from moorage.lidar.files.access import about, shown, sync_folder
 from moorage.units import printable
@@ -32,6 +33,7 @@ from moorage.units import printable
 _MOST_SEGMENT_SCANS = 1024
 # About how much of the time goes to reading every scan first.
 _CHECKING_SHARE = 0.03
+_KEPT_REFERENCES = 4
 
 
 class AddReport(msgspec.Struct):
@@ -141,9 +143,10 @@ def _lacking(drive: Drive, scans: range) -> list[int]:
 def _store(drive: Drive, source: Source, places: dict[int, np.ndarray]) -> Iterator[Slot]:
     catalogue, decoder = Catalogue(drive.archive), Decoder()
 
+    @functools.lru_cache(_KEPT_REFERENCES)
     def load(address: Address) -> Cloud:
-        record = read_record(drive.archive, address)
-        return decoder.alone(record.data), record.pose
+        found = gather(drive.archive, address)
+        return decoder.points(found), found.record.pose
 
     scans = range(min(places), max(places) + 1) if places else range(0)
     count = math.ceil(len(scans) / _MOST_SEGMENT_SCANS)

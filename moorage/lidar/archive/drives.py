@@ -115,29 +115,36 @@ class Drive:
 
 @dataclass(frozen=True)
 class Whole:
-    """A scan's record and those that it refers to, all with sound checksums."""
+    """A record and all that it needs, with sound checksums."""
 
-    slot: Slot
-    record: Record
-    references: dict[Address, Record]
+    address: Address
+    records: dict[Address, Record]
+
+    @property
+    def record(self) -> Record:
+        return self.records[self.address]
 
 
 def whole(archive: Path, copies: Copies) -> Whole:
+    """The first copy that is."""
     fault = DamagedError("it is missing: its `add` has not finished, or a file is lost")
     for copy in copies:
         if isinstance(copy, DamagedError):
             fault = copy
             continue
         try:
-            record = read_record(archive, copy.address)
-            return Whole(copy, record, {at: _reference(archive, at) for at in record.references})
+            return gather(archive, copy.address)
         except DamagedError as error:
             fault = error
     raise fault
 
 
-def _reference(archive: Path, where: Address) -> Record:
+def gather(archive: Path, address: Address) -> Whole:
+    record = read_record(archive, address)
     try:
-        return read_record(archive, where)
+        records = {at: read_record(archive, at) for at in record.references}
+        keys = [at for each in records.values() if each.is_map_part for at in each.references]
+        records |= {at: read_record(archive, at) for at in keys if at not in records}
     except DamagedError as error:
         raise DamagedError(f"its reference is hurt: {error}") from None
+    return Whole(address, records | {address: record})

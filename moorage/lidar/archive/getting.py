@@ -1,4 +1,4 @@
-"""`get`: a scan from its own record, and at most two others that need nothing themselves."""
+"""`get`: a scan from its own record and a few key scans, which need nothing themselves."""
 
 import functools
 from collections.abc import Callable
@@ -9,14 +9,15 @@ import numpy as np
 
 from moorage.errors import BadInputError, MoorageError
 from moorage.lidar import bounds, codec
+from moorage.lidar.archive import basemap
 from moorage.lidar.archive.drives import Drive, Whole, some, whole
-from moorage.lidar.archive.segments import DamagedError
+from moorage.lidar.archive.segments import DamagedError, Record
 from moorage.lidar.files.access import about, shown
 from moorage.lidar.files.poses import write_poses
 from moorage.lidar.files.scans import FORMATS, check_name, write_scan
 from moorage.units import format_count, printable
 
-_KEPT_REFERENCES = 6
+_KEPT_KEYS = 3 * basemap.MOST_KEYS
 
 
 class Origin(msgspec.Struct):
@@ -40,16 +41,23 @@ class DriveReport(msgspec.Struct):
 
 
 class Decoder:
-    """Neighbouring scans share references, so it keeps the last few."""
+    """Neighbouring scans share key scans, so it keeps the last few."""
 
     def __init__(self) -> None:
-        self.alone = functools.lru_cache(_KEPT_REFERENCES)(codec.decode)
+        self._alone = functools.lru_cache(_KEPT_KEYS)(codec.decode)
 
-    def points(self, scan: Whole) -> np.ndarray:
-        if not scan.references:
-            return self.alone(scan.record.data)
-        references = [self.alone(each.data) for each in scan.references.values()]
-        return codec.decode(scan.record.data, references)
+    def points(self, found: Whole) -> np.ndarray:
+        references = [self._shared(found.records[at], found) for at in found.record.references]
+        if found.record.is_map_part:
+            return basemap.points_of(found.record, references)
+        data = found.record.data
+        return codec.decode(data, references) if references else self._alone(data)
+
+    def _shared(self, record: Record, found: Whole) -> np.ndarray:
+        if not record.is_map_part:
+            return self._alone(record.data)
+        keys = [self._alone(found.records[at].data) for at in record.references]
+        return basemap.points_of(record, keys)
 
 
 def get_scan(drive: Drive, name: str, out: Path) -> ScanReport:
@@ -62,8 +70,8 @@ def get_scan(drive: Drive, name: str, out: Path) -> ScanReport:
     except MoorageError as error:
         raise DamagedError(f"scan {printable(name)} of {printable(drive.name)}: {error}") from None
     _write(out, scan, points)
-    origins = [Origin(at.drive, each.name or None) for at, each in scan.references.items()]
-    size_bytes, pose = scan.slot.address.size_bytes, scan.record.pose.tolist()
+    origins = [Origin(at.drive, scan.records[at].name or None) for at in scan.record.references]
+    size_bytes, pose = scan.address.size_bytes, scan.record.pose.tolist()
     return ScanReport(drive.name, name, len(points), size_bytes, pose, origins)
 
 

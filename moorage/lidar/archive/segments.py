@@ -22,7 +22,7 @@ _SLOT = struct.Struct("<QQ3dQIB3x")
 SLOT_BYTES = _SLOT.size + 8
 # The table has a slot for a map part for every so many scans.
 SCANS_A_MAP_SLOT = 8
-_NAME = re.compile(r"(\d{6,9})-(\d{1,4})-[0-9a-f]{8}\.scans", re.ASCII)
+_NAME = re.compile(r"(\d{6,9})-([1-9]\d{0,3})-([0-9a-f]{8})\.scans", re.ASCII)
 
 # What comes out of an archive is never taken as a path.
 FileName = Annotated[str, msgspec.Meta(pattern=r"^(?!\.)[^/\x00]*\Z")]
@@ -39,18 +39,31 @@ class Kind(enum.IntEnum):
     MAP = 3
 
 
+class SegmentName(msgspec.Struct, frozen=True, array_like=True):
+    first: int
+    count: int
+    token: int
+
+    def __str__(self) -> str:
+        return f"{self.first:06}-{self.count}-{self.token:08x}.scans"
+
+
 class Address(msgspec.Struct, frozen=True, array_like=True):
     drive: FileName
-    segment: FileName
+    segment: SegmentName
     start: _Size
     size_bytes: _Size
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
-    name: FileName  # empty for a map part
+    name: FileName
     pose_bytes: Annotated[bytes, msgspec.Meta(min_length=96, max_length=96)]
     references: tuple[Address, ...]
     data: bytes
+
+    @property
+    def is_map_part(self) -> bool:
+        return not self.name
 
     @property
     def pose(self) -> np.ndarray:
@@ -75,7 +88,7 @@ def folder_of(archive: Path, drive: str) -> Path:
 
 
 def _read(archive: Path, where: Address) -> bytes:
-    path = folder_of(archive, where.drive) / where.segment
+    path = folder_of(archive, where.drive) / str(where.segment)
     try:
         with open(path, "rb", buffering=0) as file:
             size_bytes = min(
@@ -87,7 +100,7 @@ def _read(archive: Path, where: Address) -> bytes:
 
 
 def _named(where: Address) -> str:
-    return shown(folder_of(Path(), where.drive) / where.segment)
+    return shown(folder_of(Path(), where.drive) / str(where.segment))
 
 
 def read_record(archive: Path, where: Address) -> Record:
@@ -105,14 +118,17 @@ def read_record(archive: Path, where: Address) -> Record:
 class Segment:
     archive: Path
     drive: str
-    name: str
-    scans: range
+    name: SegmentName
 
     @classmethod
     def named(cls, archive: Path, drive: str, name: str) -> "Segment | None":
         if not (match := _NAME.fullmatch(name)):
             return None
-        return cls(archive, drive, name, range(int(match[1]), int(match[1]) + int(match[2])))
+        return cls(archive, drive, SegmentName(int(match[1]), int(match[2]), int(match[3], 16)))
+
+    @property
+    def scans(self) -> range:
+        return range(self.name.first, self.name.first + self.name.count)
 
     @property
     def slot_count(self) -> int:
@@ -161,9 +177,9 @@ class Writer:
     """Makes a new segment at its first record. A record is durable before its slot is written."""
 
     def __init__(self, archive: Path, drive: str, scans: range) -> None:
-        name = f"{scans.start:06}-{len(scans)}-{secrets.token_hex(4)}.scans"
-        self._segment = Segment(archive, drive, name, scans)
-        self._path = folder_of(archive, drive) / name
+        name = SegmentName(scans.start, len(scans), secrets.randbits(32))
+        self._segment = Segment(archive, drive, name)
+        self._path = folder_of(archive, drive) / str(name)
         self._end = self._segment.slot_count * SLOT_BYTES
         self._map_slots = iter(range(len(scans), self._segment.slot_count))
         self._fd: int | None = None

@@ -2,16 +2,18 @@
 
 import itertools
 import math
+from typing import TypeVar
 
 import numpy as np
 from scipy.spatial import KDTree
 
 # A scan is compared with a key scan no further away than this.
 KEY_REACH_M = 5.0
-# A stretch shares one part of the base map. A longer one pays for it more easily, but each of its
-# scans has a larger part to decode.
+# A stretch shares one part of the base map, and has about as many key scans as fit in one.
 STRETCH_M = 64.0
 _MOST_STRETCH_SCANS = 256
+
+T = TypeVar("T")
 
 
 def share(scans: range, index: int, count: int) -> range:
@@ -45,7 +47,7 @@ def new_keys(places: np.ndarray, keys: np.ndarray) -> list[int]:
     return chosen
 
 
-def spread(numbers: list[int], count: int) -> list[int]:
+def spread(items: list[T], count: int) -> list[T]:
     """At most `count` of them, evenly."""
-    count = min(count, len(numbers))
-    return [numbers[(2 * at + 1) * len(numbers) // (2 * count)] for at in range(count)]
+    count = min(count, len(items))
+    return [items[(2 * at + 1) * len(items) // (2 * count)] for at in range(count)]

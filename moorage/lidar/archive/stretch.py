@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
+import msgspec
 import numpy as np
 
 from moorage.errors import MoorageError
 from moorage.lidar import bounds, codec
 from moorage.lidar.archive import basemap, spacing
+from moorage.lidar.archive.basemap import Cloud
 from moorage.lidar.archive.catalogue import places_of
 from moorage.lidar.archive.segments import (
     SCANS_A_MAP_SLOT,
@@ -22,16 +24,13 @@ from moorage.lidar.archive.source import Scan, Source
 from moorage.lidar.files.access import about
 from moorage.lidar.frames import relative
 
-# A decoded record, and its pose.
-Cloud = tuple[np.ndarray, np.ndarray]
-
 _REACH_M = {Kind.KEY: spacing.KEY_REACH_M, Kind.MAP: spacing.STRETCH_M}
 _MOST_DRIVES_TRIED = 4
-_TRIAL_SCANS = 4
-# The trial is a sample, so a map part must seem to save this much more than it costs.
-_MAP_MARGIN = 1.25
+_TRIAL_SCANS = 3
+# The trial is a sample, so a map part must seem to save this many times its cost.
+_MAP_MARGIN = 2
 # About what a record spends on naming a reference.
-_ADDRESS_BYTES = 45
+_ADDRESS_BYTES = 25
 
 
 class Stretch:
@@ -100,25 +99,24 @@ class Stretch:
 
     def _new_map_part(self, numbers: list[int]) -> Slot | None:
         """Only if these scans alone pay for it, against what they could refer to already."""
-        middle = self._source.scan(numbers[len(numbers) // 2])
-        sources = spacing.spread(numbers, min(basemap.SOURCES, len(numbers) // 2))
-        scans = map(self._source.scan, sources)
-        packed = basemap.build(((s.points, s.pose) for s in scans), middle.pose, self._tolerance)
-        if not packed:
+        nearest = [slot for number in numbers for slot in self._nearest(number, Kind.KEY)]
+        keys = spacing.spread(list(dict.fromkeys(nearest)), basemap.MOST_KEYS)
+        if len(keys) < 2:
             return None
+        clouds = {slot.address: self._load(slot.address) for slot in keys}
+        part = basemap.build(clouds)
+        cloud = basemap.points_of(part, [points for points, _ in clouds.values()]), part.pose
         savings = []
-        # Not the sources, which the part would flatter.
-        for number in spacing.spread([n for n in numbers if n not in sources], _TRIAL_SCANS):
+        for number in spacing.spread(numbers, _TRIAL_SCANS):
             scan = self._source.scan(number)
             key = [self._load(slot.address) for slot in self._nearest(number, Kind.KEY)]
             old = [self._load(slot.address) for slot in self._nearest(number, Kind.MAP)]
-            without = self._encode(scan, key + old)
-            with_it = self._encode(scan, [*key, (packed.decoded, middle.pose)])
+            without, with_it = self._encode(scan, key + old), self._encode(scan, [*key, cloud])
             savings.append(_cost_bytes(without) - _cost_bytes(with_it))
-        if np.mean(savings) * len(numbers) < _MAP_MARGIN * (len(packed.data) + 3 * SLOT_BYTES):
+        cost_bytes = len(msgspec.msgpack.encode(part)) + SLOT_BYTES
+        if np.mean(savings) * len(numbers) < _MAP_MARGIN * cost_bytes:
             return None
-        record = Record("", pose_bytes(middle.pose), (), packed.data)
-        return self._writer.append(None, record, middle.place, 0, len(packed.decoded))
+        return self._writer.append(None, part, places_of(keys).mean(axis=0), 0, len(cloud[0]))
 
     def _encode(self, scan: Scan, clouds: list[Cloud]) -> codec.Packed:
         references = [codec.Reference(points, relative(scan.pose, pose)) for points, pose in clouds]
