@@ -1,5 +1,6 @@
 """Finds the pose from a scan to a reference: from a guess if that leads there, or by a search."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +18,7 @@ _MOST_POINTS, _SAMPLES, _COARSE_SAMPLES = 24_000, 1000, 400
 # Scans of one place agree by about 0.6, and those of two streets by about 0.2.
 _SURE = 0.33
 _LEAST_OVERLAP = 0.03
-# When neither is sure, another pose has to be this much better than the guess's.
+# When neither is sure, another pose has to be this much better than the first.
 _CLEARLY = 1.2
 
 
@@ -56,7 +57,7 @@ def _near(
 ) -> Fit | None:
     """The best fit around `there` in the reference, or around where the guess puts the scan."""
     guessed = guess[:3, :3] @ middle + guess[:3, 3]
-    there = guessed if there is None else there
+    likely, there = there is None, guessed if there is None else there
     around = _nearby(_some(reference, _MOST_POINTS), there, voxel_m)
     # Of a wide map, thin only the part that matters.
     if len(around) < min(len(reference), _MOST_POINTS) // 2:
@@ -65,23 +66,24 @@ def _near(
         return None
     start = guess.copy()
     start[:3, 3] = (guessed - there) / voxel_m
-    fit = _best_fit(spread, around, start)
+    fit = _best_fit(spread, around, start, likely)
     pose = fit.pose.copy()
     pose[:3, 3] = there + voxel_m * pose[:3, 3] - pose[:3, :3] @ middle
     return replace(fit, pose=pose)
 
 
-def _best_fit(spread: Floats, reference: Floats, start: Floats) -> Fit:
+def _best_fit(spread: Floats, reference: Floats, start: Floats, likely: bool) -> Fit:
     samples, few = _some(spread, _SAMPLES), _some(spread, _COARSE_SAMPLES)
     fine = Surface(reference, 1.0)
     coarse = Surface(fine.means, _COARSE)
-    best = fine.refine(samples, coarse.refine(few, start).pose)
-    if best.agreement < _SURE:
-        for guess in guesses(spread @ start[:3, :3].T, fine.means):
-            guess[:3, :3] = guess[:3, :3] @ start[:3, :3]
-            best = _better(best, fine.refine(samples, coarse.refine(few, guess).pose)) or best
-            if best.agreement >= _SURE:
-                break
+    turn = np.eye(4)
+    turn[:3, :3] = start[:3, :3]
+    searched = (guess @ turn for guess in guesses(spread @ turn[:3, :3].T, fine.means))
+    poses = itertools.chain(itertools.islice(searched, 0 if likely else 1), [start], searched)
+    fits = (fine.refine(samples, coarse.refine(few, pose).pose) for pose in poses)
+    best = next(fits)
+    while best.agreement < _SURE and (fit := next(fits, None)):
+        best = _better(best, fit) or best
     return best
 
 

@@ -38,6 +38,8 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def _compile(function: Any, types: tuple[Any, ...]) -> Any:
+    if numba.config.DISABLE_JIT:
+        raise MoorageError("the LiDAR codec only runs compiled; unset NUMBA_DISABLE_JIT")
     # numba names its files after the function and numbers them without a lock. With a name for
     # each processor and signature, ranks that race on a shared disk write the same thing.
     target = f"{binding.get_host_cpu_name()} {numba.config.CPU_NAME} {_features()} {types}"

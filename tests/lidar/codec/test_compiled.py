@@ -52,6 +52,10 @@ def test_missing_numba_names_the_extra():
     assert "pip install 'moorage[lidar]'" in output("-c", code)
 
 
+def test_numba_switched_off_is_named(script):
+    assert "unset NUMBA_DISABLE_JIT" in output(script, NUMBA_DISABLE_JIT=1)
+
+
 @pytest.mark.thorough
 def test_ranks_that_start_together_share_a_cache_and_survive_its_damage(script, tmp_path):
     cache = tmp_path / "cache"
