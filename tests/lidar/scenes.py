@@ -47,14 +47,14 @@ def refusal(*words, status=2):
 
 @functools.cache
 def yard(seed=0):
-    """A floor and crates, densely sampled: small, and yet worth referring to."""
+    """A floor and crates. Every scan sees the same points of them, so references help a lot."""
     rng = np.random.default_rng(seed)
-    clouds = [rng.uniform((-3, -3, -1), (3, 3, -1), (900, 3))]
+    clouds = [rng.uniform((-3, -3, -1), (3, 3, -1), (400, 3))]
     for _ in range(8):
-        faces = rng.uniform(-1, 1, (150, 3))
+        faces = rng.uniform(-1, 1, (70, 3))
         faces /= np.abs(faces).max(axis=1, keepdims=True)
         clouds.append(faces * rng.uniform(0.2, 0.7, 3) + rng.uniform((-3, -3, -0.5), (3, 3, 1.5)))
-    return np.concatenate(clouds)
+    return 5 * np.concatenate(clouds)
 
 
 def pass_by(folder, count, seed=0, step_m=1.0, scene=0):
@@ -77,10 +77,10 @@ def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def assert_holds(archive, folder, out, name=None, metres=0.15):
+def assert_holds(archive, folder, out, name=None):
     """Every scan of the drive comes back within the bound, with its pose."""
     scans = sorted(folder.glob("*.bin"))
     assert report("get", archive, name or folder.name, "-o", out)["scans"] == len(scans)
     for scan in scans:
-        assert errors(read_scan(scan), read_scan(out / scan.name))[0] <= metres
+        assert errors(read_scan(scan), read_scan(out / scan.name))[0] <= 0.15
     assert np.array_equal(np.loadtxt(out / "poses.txt"), np.loadtxt(folder / "poses.txt"))

@@ -30,7 +30,7 @@ def pack_against_first():
 @pytest.mark.parametrize("suffix", [".bin", ".las", ".laz", ".ply", ".npy"])
 @pytest.mark.parametrize(("flag", "metres"), [("--max-error", 0.001), ("--rmse", 0.15)])
 def test_bound_holds_in_the_file_that_is_written(pair, suffix, flag, metres):
-    points = yard()[::4] + (200 if suffix == ".bin" else UTM)
+    points = yard()[::4] + (150 if suffix == ".bin" else UTM)
     np.save("far.npy", points)
 
     report("pack", "far.npy", "-o", "packed", flag, metres)

@@ -47,13 +47,13 @@ def add_until(step):
     return lidar("add", "archive", "b", BOUND).status
 
 
-def after_a_stop(bound=BOUND):
+def after_a_stop():
     before = files_of(Path("archive"))
     drives = json.loads(lidar("verify", "archive", "--json").out)["drives"]
     return {
         "status": {drive["name"]: drive["status"] for drive in drives},
         "stored": sum(drive["stored_scans"] for drive in drives if drive["name"] == "b"),
-        "resumed": report("add", "archive", "b", bound),
+        "resumed": report("add", "archive", "b", BOUND),
         "is_whole": lidar("verify", "archive").status == 0,
         "is_unchanged": before.items() <= files_of(Path("archive")).items(),
     }
@@ -76,15 +76,14 @@ def full():
     os.mkdir("archive")
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128k", "tmpfs", "archive"], check=True)
     report("add", "archive", "a", BOUND)
-    # So that a scan takes more than half a page.
-    outcomes, fine = [], "--max-error=0.005"
+    outcomes = []
     for pages in range(3):
         shutil.rmtree("archive/b.drive", ignore_errors=True)
         disk = os.statvfs("archive")
         Path("archive/ballast").write_bytes(bytes((disk.f_bavail - pages) * disk.f_frsize))
-        done = lidar("add", "archive", "b", fine)
+        done = lidar("add", "archive", "b", BOUND)
         os.unlink("archive/ballast")
-        outcomes.append({"exit": done.status, "said": done.err, **after_a_stop(fine)})
+        outcomes.append({"exit": done.status, "said": done.err, **after_a_stop()})
     return outcomes
 
 

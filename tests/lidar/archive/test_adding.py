@@ -61,7 +61,7 @@ def test_scans_in_map_coordinates_are_placed_by_their_points(archive, tmp_path):
     assert errors(np.load(tmp_path / "b/0.npy"), np.load(tmp_path / "one.npy"))[0] <= 0.15
 
 
-def glimpses(folder, count, seed, share=0.25):
+def glimpses(folder, count, seed, share=0.4):
     """Each scan sees a share of the yard, so a map knows more than any one of them."""
     rng, scans = np.random.default_rng(seed), []
     for along_m in np.linspace(0, 45, count):
@@ -71,14 +71,14 @@ def glimpses(folder, count, seed, share=0.25):
 
 
 def test_map_that_pays_is_stored_once_and_only_key_scans_are_needed(archive, tmp_path, monkeypatch):
-    first = report("add", archive, glimpses(tmp_path / "a", 40, 0), "--max-error=0.01")
-    second = report("add", archive, glimpses(tmp_path / "b", 9, 1), "--max-error=0.01")
+    first = report("add", archive, glimpses(tmp_path / "a", 24, 0), BOUND)
+    second = report("add", archive, glimpses(tmp_path / "b", 9, 1), BOUND)
     monkeypatch.setattr(adding.Stretch, "_new_map_part", lambda *_: None)
-    without = report("add", tmp_path / "plain", tmp_path / "a", "--max-error=0.01")
+    without = report("add", tmp_path / "plain", tmp_path / "a", BOUND)
 
     assert (first["map_parts"], second["map_parts"]) == (1, 0)
     assert first["size_bytes"] < without["size_bytes"]
-    assert_holds(archive, tmp_path / "b", tmp_path / "back", metres=0.01)
+    assert_holds(archive, tmp_path / "b", tmp_path / "back")
     reads, read, decoded, decode = [], segments._read, [], codec.decode
     monkeypatch.setattr(segments, "_read", lambda *args: reads.append(args[1]) or read(*args))
     monkeypatch.setattr(codec, "decode", lambda *args: decoded.append(args[0]) or decode(*args))

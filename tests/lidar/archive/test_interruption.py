@@ -36,14 +36,14 @@ def test_add_that_fills_the_disk_says_so_loses_nothing_and_resumes(tmp_path):
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     require(subprocess.run([*unshare, "true"]).returncode == 0, "a mount namespace")
     pass_by(tmp_path / "a", 1)
-    pass_by(tmp_path / "b", 3, step_m=20, scene=1)
+    pass_by(tmp_path / "b", 6, step_m=20, scene=1)
 
     outcomes = adders("full", tmp_path, *unshare)
 
     assert outcomes[0]["stored"] == 0 < outcomes[-1]["stored"]
     for outcome in outcomes:
         assert outcome["exit"] == 1 and "No space left on device; what was" in outcome["said"]
-        assert_nothing_lost_or_redone(outcome, 3)
+        assert_nothing_lost_or_redone(outcome, 6)
 
 
 def test_adders_at_once_all_finish_and_one_gets_a_contested_name(tmp_path):
