@@ -48,7 +48,9 @@ class Replay:
                 step = known[name]
                 finished = step.finished and tokens <= most_tokens
                 answer = answers.setdefault(step.answer, len(answers)) if finished else None
-                results.append(Drawn(min(tokens, most_tokens), finished, answer, step.score))
+                # A recorded step that is drawn twice is one object.
+                tokens, wording = min(tokens, most_tokens), id(step)
+                results.append(Drawn(tokens, finished, answer, step.score, wording))
                 names.append(name)
             search.settle(results)
         return search

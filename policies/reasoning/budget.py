@@ -23,6 +23,7 @@ class Drawn(NamedTuple):
     finished: bool
     answer: int | None
     score: float
+    wording: int
 
 
 class OverrunError(Exception):
@@ -88,7 +89,10 @@ class Search:
             tokens += parent.tokens
             ended = drawn.finished or tokens >= self._limits.solution_tokens
             answer = drawn.answer if drawn.finished else None
-            node = Node(len(nodes), parent, parent.depth + 1, tokens, drawn.score, ended, answer)
+            depth = parent.depth + 1
+            node = Node(
+                len(nodes), parent, depth, tokens, drawn.score, ended, answer, drawn.wording
+            )
             nodes.append(node)
             parent.children.append(node)
         self._granted = []

@@ -64,7 +64,10 @@ class Dpts:
 
     def ballots(self, tree: Tree) -> list[tuple[Node, float]]:
         kept = (node for parent in tree.nodes for node in self.kept(tree, parent))
-        return [(node, self._weight(node)) for node in kept if node.ended]
+        voters = [node for node in kept if node.answer is not None]
+        # An answer that was merged away is better than none.
+        voters = voters or [node for node in tree.nodes if node.answer is not None]
+        return [(node, self._weight(node)) for node in voters]
 
     def _weight(self, node: Node) -> float:
         if self.vote == "lowest":

@@ -20,6 +20,8 @@ class Node:
     ended: bool = False
     # Equivalent answers have one number.
     answer: int | None = None
+    # Solutions that are the same so far, word for word, have one number.
+    wording: int = 0
     children: list["Node"] = field(default_factory=list)
 
     def path(self) -> Iterator["Node"]:

@@ -45,7 +45,9 @@ def test_no_strategy_ever_exceeds_its_budget(name, limits, shares, chance):
             tokens = chance.randint(0, draw.most_tokens) if finished else draw.most_tokens
             answer, score = chance.choice([None, 0, 1, 2]), chance.choice([0, 1, chance.random()])
             generated += draw.most_tokens if lost else tokens
-            results.append(None if lost else Drawn(tokens, finished, answer, score))
+            results.append(
+                None if lost else Drawn(tokens, finished, answer, score, chance.randrange(50))
+            )
         search.settle(results)
     assert generated <= search.spent_tokens <= limits.budget_tokens
     assert all(node.tokens <= limits.solution_tokens for node in search.tree.nodes)
@@ -57,13 +59,13 @@ def test_overrun_is_an_error():
     search.draws()
 
     with pytest.raises(OverrunError, match="11 tokens came where 10 were granted"):
-        search.settle([Drawn(11, False, None, 1)])
+        search.settle([Drawn(11, False, None, 1, 1)])
 
 
 def test_lost_draw_is_paid_for_and_tried_again_with_other_luck():
     search = Search(STRATEGIES["dpts"], Limits(45, 10, 50), lambda *_: 0)
     search.draws()
-    search.settle([None, *[Drawn(10, False, None, 1)] * 3])
+    search.settle([None, *[Drawn(10, False, None, 1, 1)] * 3])
 
     assert search.draws() == [(search.tree.root, 4, 5, False)]
     assert (search.lost_tokens, search.spent_tokens) == (10, 45)

@@ -38,6 +38,7 @@ class Inquiry:
         self._steps = [Step("", "", 0, None)]
         self._seeds = [_seed(settings.seed, task.problem.number)]
         self._vectors = [np.zeros(0, np.float32)]
+        self._wordings = {"": 0}
         self.fault: str | None = None
         self._draws: list[Draw] = []
         self.requests: list[Request] = []
@@ -63,7 +64,8 @@ class Inquiry:
             replies.items(), steps, self._scores(steps), strict=True
         ):
             answer = self._answers.number(step.solution) if reply.finished else None
-            drawn[at] = Drawn(reply.tokens, reply.finished, answer, score)
+            wording = self._wordings.setdefault(step.solution, len(self._wordings))
+            drawn[at] = Drawn(reply.tokens, reply.finished, answer, score, wording)
         try:
             self._search.settle(drawn)
         except OverrunError as error:

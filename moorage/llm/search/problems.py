@@ -72,7 +72,9 @@ def _problem(number: int, entry: object) -> Problem:
     question = _text(fields, _QUESTION_KEYS)
     if question is None:
         keys = printable(", ".join(entry)) or "none"
-        raise BadInputError(f"it has no question, problem or prompt; its keys are {keys}")
+        raise BadInputError(
+            f"it has no text under question, problem or prompt; its keys are {keys}"
+        )
     answer = _text(fields, _ANSWER_KEYS)
     # GSM8K's answers are worked solutions that end so.
     answer = answer and answer.rpartition("####")[2].strip()

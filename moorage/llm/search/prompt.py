@@ -24,7 +24,7 @@ def read_prompt(path: str | None) -> str:
             raise BadInputError(f"it has no {_SLOT}, for where the question goes")
     except BadInputError as error:
         raise BadInputError(f"--prompt={printable(path)}: {error}") from None
-    return prompt.removesuffix("\n")
+    return prompt.rstrip()
 
 
 def prompter(prompt: str, template: str) -> Callable[[str], str]:

@@ -42,7 +42,7 @@ def test_other_ways_to_save_it_give_the_same(tmp_path):
         (b"", "it has no problems"),
         (b'{"question": "Q"}\n{"question": "R', "line 2: not JSON"),
         (b"question,answer\n", "line 1: not JSON"),
-        (b'\n{"text": "Q"}', "line 2: it has no question, problem or prompt; its keys are text"),
+        (b'\n{"text": "Q"}', "line 2: it has no text under question.*its keys are text"),
         (b'"Q"', "line 1: not an object"),
         (b'{"question": "Q", "answer": [1]}', "its answer is neither text nor a number"),
         (b'{"question": "Zo\xeb"}', "line 1: it has bytes that are not UTF-8"),
