@@ -21,7 +21,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "lidar"))
 import generate
 
 # The archive's constants were chosen on seed 0, and the codec was trained on 1000 and up.
-SEED, DRIVES, SCANS = 7, 3, 40
+SEED, DRIVES, SCANS = 7, 3, 36
 # The archive keeps each pose, so the others must too. They pay for no index and no checksum.
 POSE_BYTES = 96
 

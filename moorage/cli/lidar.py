@@ -25,7 +25,7 @@ _SCAN = "KITTI .bin, .las, .laz, .ply or .npy"
 
 Format = StrEnum("Format", "bin las laz ply npy")
 ArchiveArgument = Annotated[Path, typer.Argument(metavar="ARCHIVE", help="The archive's folder.")]
-OnlyArgument = Annotated[str | None, typer.Argument(metavar="[DRIVE]", help="Only this drive.")]
+OnlyArgument = Annotated[str | None, typer.Argument(metavar="DRIVE", help="Only this drive.")]
 MaxErrorOption = Annotated[
     float | None,
     typer.Option(metavar="M", help="No point is further from the other cloud, in metres."),
@@ -155,7 +155,7 @@ def get(
         typer.Option("-o", "--output", metavar="OUT", help=f"{_SCAN}; for a drive, a new folder."),
     ],
     scan: Annotated[
-        str | None, typer.Argument(metavar="[SCAN]", help="Its file's name, such as 000720 or 720.")
+        str | None, typer.Argument(metavar="SCAN", help="Its file's name, such as 000720 or 720.")
     ] = None,
     form: Annotated[
         Format | None,

@@ -31,11 +31,25 @@ def read(data: bytes) -> np.ndarray:
             end = header.offset_to_point_data + header.point_count * header.point_format.size
             if not header.are_points_compressed and end > len(data):
                 raise ValueError(f"{header.point_count:,} points need {end:,} bytes")
+            if header.are_points_compressed and header.point_count:
+                _check_chunk_table(data, header.offset_to_point_data)
             pieces = [np.stack([p.x, p.y, p.z], 1) for p in file.chunk_iterator(_CHUNK_POINTS)]
-    # Neither library keeps to exceptions of its own.
-    except Exception as error:
+    except KeyboardInterrupt:
+        raise
+    # Neither library keeps to exceptions of its own, and a panic in lazrs is no Exception.
+    except BaseException as error:
         raise BadInputError(f"it is cut short or damaged ({printable(str(error))})") from None
     return np.concatenate([np.empty((0, 3)), *pieces])
+
+
+def _check_chunk_table(data: bytes, points_start: int) -> None:
+    """lazrs would abort the process, for want of memory for billions of chunks."""
+    (start,) = struct.unpack_from("<q", data, points_start)
+    # A writer that could not seek has put the table's place last.
+    if start <= points_start:
+        (start,) = struct.unpack("<q", data[-8:])
+    if int.from_bytes(data[start + 4 : start + 8], "little") > len(data):
+        raise ValueError("its table counts more chunks than fit")
 
 
 def write(points: np.ndarray, slack_m: float, compress: bool = False) -> bytes:

@@ -38,6 +38,11 @@ def read_pose(path: Path) -> np.ndarray:
     return np.array(poses[0])
 
 
+def is_kitti_calib(path: Path) -> bool:
+    with about(path):
+        return path.is_file() and bool(_TR.search(_text(path)))
+
+
 def of_sensor(camera_poses: np.ndarray, calib: Path) -> np.ndarray:
     """KITTI's poses are a camera's, and `Tr` takes the LiDAR's frame to that camera's."""
     with about(calib):

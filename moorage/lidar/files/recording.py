@@ -9,7 +9,7 @@ import numpy as np
 
 from moorage.errors import BadInputError
 from moorage.lidar.files.access import about, shown
-from moorage.lidar.files.poses import of_sensor, read_poses
+from moorage.lidar.files.poses import is_kitti_calib, of_sensor, read_poses
 from moorage.lidar.files.scans import FORMATS
 from moorage.units import format_count, printable
 
@@ -32,8 +32,8 @@ def find_recording(folder: Path, poses: Path | None, calib: Path | None) -> Reco
         poses = poses or next((folder / n for n in _POSE_FILES if (folder / n).exists()), None)
         if not poses:
             raise BadInputError("it has no poses.txt; name the scans' poses with --poses")
-        if not calib and (folder / "calib.txt").exists():
-            calib = folder / "calib.txt"
+    if not calib and is_kitti_calib(folder / "calib.txt"):
+        calib = folder / "calib.txt"
     matrices = read_poses(poses)
     if len(matrices) != len(files):
         raise BadInputError(
@@ -50,6 +50,7 @@ def find_recording(folder: Path, poses: Path | None, calib: Path | None) -> Reco
 
 
 def _scans_in(folder: Path, poses: Path | None) -> list[Path]:
+    # glob would hide why a folder cannot be read.
     os.listdir(folder)
     for inner in (*_SCAN_FOLDERS, "."):
         files = [

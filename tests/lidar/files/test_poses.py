@@ -75,5 +75,6 @@ def test_scans_are_in_the_order_of_their_numbers(tmp_path, stems):
     for stem in [*stems, "._litter"]:
         (tmp_path / f"{stem}.npy").touch()
     np.save(tmp_path / "poses.npy", [POSE] * 3)
+    (tmp_path / "calib.txt").write_text("of another kind")
 
     assert [path.stem for path in find_recording(tmp_path, None, None).files] == stems

@@ -32,6 +32,11 @@ def las(version, point_format, compress):
     return out.getvalue()
 
 
+def with_endless_chunks(data):
+    (table,) = struct.unpack_from("<q", data, *struct.unpack_from("<I", data, 96))
+    return data[: table + 4] + b"\xff" * 4 + data[table + 8 :]
+
+
 TEXT = ply("ascii", f"element vertex 2\n{XYZ}", b"1.5 -2.25 3\n4e1 5.5 -.125\n")
 FILES = {
     "kitti.BIN": np.c_[POINTS, (0.3, np.nan)].astype("<f4").tobytes(),
@@ -70,6 +75,7 @@ BAD = {
     "nan.ply": (TEXT.replace(b"5.5", b"nan"), "not finite"),
     "cut.las": (FILES["old.las"][:-1], "cut short"),
     "cut.laz": (FILES["new.laz"][:-40], "cut short"),
+    "chunks.laz": (with_endless_chunks(FILES["new.laz"]), "more chunks"),
     "other.laz": (TEXT, "no LAS"),
     "pickle.npy": (npy(np.array([{}])), "never unpickled"),
     "wide.npy": (npy(np.zeros((3, 100))), "a row for each point"),
