@@ -27,7 +27,7 @@ def search(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder of results.")],
     problems: Annotated[
         str | None,
-        typer.Argument(metavar="[PROBLEMS]", help="JSON Lines. Without it, only report on DIR."),
+        typer.Argument(metavar="PROBLEMS", help="JSON Lines. Without it, only report on DIR."),
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="A hub name, a folder, or the server's name.")

@@ -7,9 +7,11 @@ from moorage.llm.search.backend import Backend
 from moorage.llm.search.inquiry import Inquiry
 
 
-def ended(waiting: Iterator[Inquiry], backend: Backend, batch: int) -> Iterator[list[Inquiry]]:
-    """The searches as they end. The oldest go first, and one is begun only for a batch that has
-    room, since a kill loses those that are under way."""
+def rounds(waiting: Iterator[Inquiry], backend: Backend, batch: int) -> Iterator[list[Inquiry]]:
+    """After each batch, the searches that it ended and those still under way.
+
+    The oldest go first, and one is begun only for a batch that has room, since a kill loses them.
+    """
     under_way: list[Inquiry] = []
     while True:
         seated: list[Inquiry] = []
@@ -26,6 +28,5 @@ def ended(waiting: Iterator[Inquiry], backend: Backend, batch: int) -> Iterator[
         outcomes = iter(backend.generate([each for one in seated for each in one.requests]))
         for inquiry in seated:
             inquiry.advance(list(islice(outcomes, len(inquiry.requests))))
-        if done := [inquiry for inquiry in seated if not inquiry.requests]:
-            under_way = [inquiry for inquiry in under_way if inquiry.requests]
-            yield done
+        yield under_way
+        under_way = [inquiry for inquiry in under_way if inquiry.requests]

@@ -44,6 +44,10 @@ class Inquiry:
         self.requests: list[Request] = []
         self._ask()
 
+    @property
+    def spent_share(self) -> float:
+        return 1 - self._search.tree.left_tokens / self.task.budget
+
     def _ask(self) -> None:
         self._draws = [] if self.fault else self._search.draws()
         self.requests = [

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
@@ -71,7 +72,6 @@ class Local:
     def generate(self, requests: Sequence[Request]) -> list[Outcome]:
         prompts = self._tokenizer([each.text for each in requests], verbose=False).input_ids
         outcomes: dict[int, Outcome] = {}
-        # A batch runs until its longest request is done, so like goes with like.
         waiting = []
         for at in sorted(range(len(requests)), key=lambda at: -len(prompts[at])):
             if (tokens := len(prompts[at]) + requests[at].most_tokens) > self._context_tokens:
@@ -83,7 +83,10 @@ class Local:
                 waiting.append(at)
         while waiting:
             room = self._context_tokens - len(prompts[waiting[0]])
-            rows = [at for at in waiting if requests[at].most_tokens <= room][: self._batch]
+            rows = [at for at in waiting if requests[at].most_tokens <= room]
+            # A batch runs until its longest is done, so steps do not go with whole solutions.
+            whole = [requests[at].most_tokens > self._settings.step_tokens for at in rows]
+            rows = list(compress(rows, (each == whole[0] for each in whole)))[: self._batch]
             replies = self._batched([requests[at] for at in rows], [prompts[at] for at in rows])
             outcomes.update(zip(rows, replies, strict=True))
             waiting = [at for at in waiting if at not in outcomes]

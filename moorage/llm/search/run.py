@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moorage.llm.search.backend import Backend
-from moorage.llm.search.batching import ended
+from moorage.llm.search.batching import rounds
 from moorage.llm.search.extra import package
 from moorage.llm.search.inquiry import Inquiry, Tools
 from moorage.llm.search.local import Local
@@ -56,12 +56,13 @@ def run(
 
     waiting = (Inquiry(task, settings, tools) for task in takewhile(lambda _: may_begin(), tasks))
     faults, count = [], 0
-    for done in ended(waiting, backend, means.batch):
+    for inquiries in rounds(waiting, backend, means.batch):
+        done = [each for each in inquiries if not each.requests]
         if results := [each.result() for each in done if not each.fault]:
             writer.add(results)
         faults += [
             f"problem {each.task.problem.number}: {each.fault}" for each in done if each.fault
         ]
         count += len(done)
-        tell(count / len(tasks))
+        tell((count + sum(each.spent_share for each in inquiries if each.requests)) / len(tasks))
     return faults

@@ -55,7 +55,7 @@ def models(tmp_path_factory):
 def local(models, batch=8, temperature=1.0, top_p=1.0):
     name = str(models / "CausalLM")
     return Local(
-        Settings("", name, name, "", "", None, "", 4, 16, temperature, top_p, 0, 1), batch, "cpu"
+        Settings("", name, name, "", "", None, "", 8, 16, temperature, top_p, 0, 1), batch, "cpu"
     )
 
 
