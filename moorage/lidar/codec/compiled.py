@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import xxhash
@@ -43,7 +44,9 @@ def _compile(function: Any, types: tuple[Any, ...]) -> Any:
     # numba names its files after the function and numbers them without a lock. With a name for
     # each processor and signature, ranks that race on a shared disk write the same thing.
     target = f"{binding.get_host_cpu_name()} {numba.config.CPU_NAME} {_features()} {types}"
-    function.__qualname__ += "_" + xxhash.xxh32_hexdigest(target.encode())
+    # numba watches only the kernel's own file, but the code holds parts and constants of others.
+    target += _sources(Path(function.__code__.co_filename).parent)
+    function.__qualname__ += "_" + xxhash.xxh64_hexdigest(target.encode())
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
     try:
         return numba.njit([types], cache=True, **options)(function)
@@ -51,6 +54,11 @@ def _compile(function: Any, types: tuple[Any, ...]) -> Any:
         # No folder is writable, the disk is full, or the cache is damaged, which can raise
         # anything. A fault of the function itself is raised again here.
         return numba.njit([types], **options)(function)
+
+
+@functools.cache
+def _sources(folder: Path) -> str:
+    return xxhash.xxh64_hexdigest(b"".join(map(Path.read_bytes, sorted(folder.glob("[!.]*.py")))))
 
 
 def _features() -> str:

@@ -46,6 +46,14 @@ def test_kernel_runs_where_no_cache_can_be_written(script, tmp_path):
     assert not list(tmp_path.rglob("*.nbi"))
 
 
+def test_an_upgrade_of_another_file_is_not_served_from_the_cache(script, tmp_path):
+    script.write_text("from other import FACTOR" + KERNEL.replace("2 * value", "FACTOR * value"))
+    for factor in (2, 10):
+        (tmp_path / "other.py").write_text(f"FACTOR = {factor}")
+        assert output(script, NUMBA_CACHE_DIR=tmp_path / "cache") == f"{21 * factor}\n"
+    assert list(tmp_path.rglob("*.nbi"))
+
+
 def test_missing_numba_names_the_extra():
     code = "import sys; sys.modules['numba'] = None; "
     code += "from moorage.lidar import codec; codec.decode(b'')"
