@@ -8,6 +8,9 @@ from moorage.lidar.codec.compiled import kernel, part
 from moorage.lidar.codec.values import Floats, Integers
 
 CUBE = np.array([(x, y, z) for z in (-1, 0, 1) for y in (-1, 0, 1) for x in (-1, 0, 1)])
+_ODD = tuple(
+    map(np.uint64, (0x2545F4914F6CDD1D, 0x1B03738712FAD5C9, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85))
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Cells:
 
         `steps` holds two lists: for cells with an even z, and with an odd z.
         """
+        if not len(self):
+            return np.full((len(cells), steps.shape[1]), -1)
         found = np.empty((len(cells), steps.shape[1]), np.int64)
         _around(self.keys, self.table, cells, steps, found)
         return found
@@ -51,9 +56,10 @@ def totals(ids: Integers, values: Floats, groups: int) -> Floats:
 @part
 def slot(keys: Integers, table: Integers, x: int, y: int, z: int) -> np.uint64:
     """Where the cell is in the table, or would be put."""
-    mixed = x * 0x2545F4914F6CDD1D + y * 0x1B03738712FAD5C9 + z * 0x5851F42D4C957F2D
+    # Unsigned, since the compiler may assume that a signed product never overflows.
+    mixed = np.uint64(x) * _ODD[0] + np.uint64(y) * _ODD[1] + np.uint64(z) * _ODD[2]
     mask = len(table) - 1
-    at = ((mixed ^ (mixed >> 29)) * 0x369DEA0F31A53F85 >> 32) & mask
+    at = np.int64((mixed ^ (mixed >> np.uint64(29))) * _ODD[3] >> np.uint64(32)) & mask
     while True:
         # Found and absent take the same branch, which the processor then predicts.
         index = table[np.uint64(at)]

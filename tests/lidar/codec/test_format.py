@@ -91,6 +91,14 @@ def test_a_false_header_with_a_true_checksum_is_refused(change):
         codec.decode(header.write(replace(head, **change), cells))
 
 
+def test_a_reference_placed_out_of_reach_is_not_read_out_of_bounds():
+    # test_compiled.py runs this with every index checked.
+    head, cells = header.read(sample())
+    far = tuple(replace(each, anchor=(1 << 40, 0, 0)) for each in head.references)
+    with pytest.raises(MoorageError, match="damaged"):
+        codec.decode(header.write(replace(head, references=far), cells), references())
+
+
 def test_false_cells_with_a_true_checksum_are_refused():
     head, cells = header.read(sample("alone"))
     rng = np.random.default_rng(0)
