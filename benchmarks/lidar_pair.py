@@ -42,8 +42,7 @@ def coarsest_step(scan, tree, kind):
         cells, origin = peers.merged(scan, step_m)
         decoded = cells * step_m + origin
         # Half of the measure is enough to rule out most steps.
-        back = tree.query(decoded)[0]
-        if kind == "max" and back.max() > METRES:
+        if kind == "max" and tree.query(decoded)[0].max() > METRES:
             continue
         if errors(tree, decoded)[kind] <= METRES:
             return float(step_m)

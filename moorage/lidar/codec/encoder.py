@@ -18,6 +18,8 @@ from moorage.lidar.codec.values import FARTHEST_M, Floats, Packed, Reference, To
 
 def encode(points: ArrayLike, tolerance: Tolerance, references: Sequence[Reference]) -> Packed:
     _check(tolerance, references)
+    # A float32 would round the margins away, and the kernels would be compiled for it.
+    tolerance = Tolerance(tolerance.kind, float(tolerance.metres))
     scan = _within_reach(points, "the scan")
     clouds = [_within_reach(each.points, "the reference") for each in references]
     guesses = [None if each.pose is None else _rigid(each.pose) for each in references]
@@ -30,7 +32,10 @@ def encode(points: ArrayLike, tolerance: Tolerance, references: Sequence[Referen
         for index, each in enumerate(found)
         if each
     }
-    packed = _smallest(Sketcher(scan, tolerance), tolerance, aligned)
+    sketcher = Sketcher(scan, tolerance)
+    packed, settled = _smallest(sketcher, tolerance, aligned)
+    if not settled:
+        packed = min(_smallest(sketcher, tolerance, {})[0], packed, key=_size)
     error_m = packed.max_error_m if tolerance.kind == "max" else packed.rmse_m
     if not error_m <= tolerance.metres:
         raise MoorageError(f"the codec missed its bound, with {error_m:g} m; please report this")
@@ -41,7 +46,10 @@ def encode(points: ArrayLike, tolerance: Tolerance, references: Sequence[Referen
     return replace(packed, poses=tuple(poses))
 
 
-def _smallest(sketcher: Sketcher, tolerance: Tolerance, aligned: dict[int, Aligned]) -> Packed:
+def _smallest(
+    sketcher: Sketcher, tolerance: Tolerance, aligned: dict[int, Aligned]
+) -> tuple[Packed, bool]:
+    """And whether that settles it, or a sketch made without references may yet be smaller."""
     sketch = sketcher.sketch(list(aligned.values()))
     subsets = [
         subset
@@ -64,12 +72,20 @@ def _smallest(sketcher: Sketcher, tolerance: Tolerance, aligned: dict[int, Align
         )
         for subset, stream in streams.items()
     ]
-    best = min(ways, key=lambda way: len(way.data))
+    best = min(ways, key=_size)
+    # Only for an RMSE do the references bear on the step, and so on the sites.
+    settled = not (thinned and aligned) or (sketch.steady and () not in streams)
     if best is ways[-1] or not sketch.weights:
-        return best
+        return best, settled
     # The shifts drew on every reference, so fewer references need a sketch of their own.
-    fewer = _smallest(sketcher, tolerance, {index: aligned[index] for index in best.used})
-    return min(fewer, ways[-1], key=lambda way: len(way.data))
+    if not best.used:
+        return ways[-1], False
+    fewer, clear = _smallest(sketcher, tolerance, {index: aligned[index] for index in best.used})
+    return min(fewer, ways[-1], key=_size), settled or clear
+
+
+def _size(packed: Packed) -> int:
+    return len(packed.data)
 
 
 def _header(sketch: Sketch, tolerance: Tolerance, subset: Sequence[int]) -> header.Header:
@@ -113,5 +129,7 @@ def _rigid(pose: ArrayLike) -> Floats:
     left, scales, right = np.linalg.svd(matrix[:3, :3])
     if abs(scales - 1).max() > 0.05 or np.linalg.det(matrix[:3, :3]) < 0:
         raise BadInputError("the pose scales or mirrors; give a rotation and a translation")
-    matrix[:3, :3] = left @ right
+    if abs(matrix[3] - [0, 0, 0, 1]).max() > 1e-6:
+        raise BadInputError("the pose's last row is not 0 0 0 1; it may be transposed")
+    matrix[:3, :3], matrix[3] = left @ right, [0, 0, 0, 1]
     return matrix

@@ -15,6 +15,8 @@ from moorage.lidar.codec.values import Integers
 _BATCH = 1 << 15
 # The bytes are more than a reference takes in the header.
 _LEAD_SHARE, _LEAD_BYTES = 0.05, 48
+# A node takes about half a byte, so this is about 5% of the whole stream.
+_LEAD_BYTES_A_NODE = 0.025
 _AROUND = np.stack([CUBE, CUBE])
 _DENSITY_OF = np.array([count.bit_length() for count in range(1 << (features.DENSITIES - 2))] + [7])
 
@@ -53,9 +55,12 @@ class Coder:
         self._indices = np.array(uses, np.int64)
         self._setting = features.FIRST["references"] + 2 * len(uses) + thinned
 
-    def outruns(self, other: "Coder") -> bool:
-        """Whether more references have saved so much that the levels below cannot undo it."""
-        ahead = len(self.written) * (1 + _LEAD_SHARE) + _LEAD_BYTES < len(other.written)
+    def outruns(self, other: "Coder", nodes: int) -> bool:
+        """Whether more references have saved so much that the rest is unlikely to undo it."""
+        lead = len(self.written) * _LEAD_SHARE
+        if not other.uses:
+            lead = max(lead, nodes * _LEAD_BYTES_A_NODE)
+        ahead = len(self.written) + lead + _LEAD_BYTES < len(other.written)
         return ahead and set(self.uses) > set(other.uses)
 
     def code(self, batch: _Batch, masks: Integers, stream: Integers) -> None:
@@ -84,10 +89,8 @@ def encode(
     depth = depth_of(sites)
     own = _levels(sites, np.ones(len(sites), np.int64), depth)
     others = [_levels(each.sites.keys, each.counts, depth) for each in references]
-    nodes, stream = (
-        np.zeros((1, 3), np.int64),
-        np.empty(8 * _BATCH * range_coder.WIDTH_BYTES, np.uint8),
-    )
+    nodes, total = np.zeros((1, 3), np.int64), sum(len(each.nodes) for each in own)
+    stream = np.empty(8 * _BATCH * range_coder.WIDTH_BYTES, np.uint8)
     for level in reversed(range(depth)):
         masks = own[level].masks[
             own[level].nodes.around(nodes, np.zeros((2, 1, 3), np.int64))[:, 0]
@@ -98,7 +101,7 @@ def encode(
                 coder.written += stream[: coder.state[range_coder.POSITION]].tobytes()
                 coder.state[range_coder.POSITION] = 0
         nodes = _children(nodes, masks)
-        coders = [each for each in coders if not any(other.outruns(each) for other in coders)]
+        coders = [one for one in coders if not any(other.outruns(one, total) for other in coders)]
     streams = {each.uses: each.written + range_coder.last_byte(each.state) for each in coders}
     return streams, nodes - (1 << (depth - 1))
 

@@ -1,7 +1,7 @@
 """Chooses the lattice and the sites that stand for a scan, within its tolerance."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from moorage.lidar.codec.values import Distances, Floats, Integers, Tolerance
 _FIRST_STEP, _MOST_STEP = 3.25, 6.0
 # The search aims a little under the RMSE, and ends within this share of it.
 _AIM, _CLOSE = 0.992, 0.975
-_TRIES = 6
+_TRIES, _FEW_TRIES = 6, 3
 # The measure is quickest if nearly all distances are under half a cell. In tolerances.
 _CELLS = {"max": 2.01, "rmse": 4.5}
 
@@ -39,6 +39,8 @@ class Sketch:
     weights: tuple[int, ...]
     points: Floats  # one for each site
     error: Distances
+    # The error followed the step, so a search without the references would end near this one.
+    steady: bool = False
 
 
 class Sketcher:
@@ -67,7 +69,7 @@ class Sketcher:
             if share <= 1:
                 best, least_m = tried, step_m
                 if share >= _CLOSE or step_m >= most_m:
-                    break
+                    return replace(tried, steady=attempt < _FEW_TRIES)
             else:
                 most_m = step_m * _AIM
             # A regular scan beats against the lattice, and then only halving finds a step.

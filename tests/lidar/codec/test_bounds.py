@@ -11,6 +11,7 @@ from tests.lidar.codec.clouds import MAX, RMSE, UTM, moved, revisit, round_trip
 from tests.lidar.scenes import generate
 
 both_kinds = pytest.mark.parametrize("tolerance", [MAX, RMSE], ids=["max", "rmse"])
+TRANSPOSED = generate.matrix((3, 1, 0), (0, 0, 1)).T
 SHAPES = {
     "blob": lambda points: points,
     "flat": lambda points: points * [1, 1, 0],
@@ -95,6 +96,13 @@ def test_any_layout_and_type_of_array_is_taken():
     assert len({codec.encode(each, MAX).data for each in (points, frozen, points.tolist())}) == 1
 
 
+@both_kinds
+def test_a_tolerance_of_any_type_gives_the_same_bytes(tolerance):
+    points = np.random.default_rng(0).normal(size=(300, 3)) + UTM
+    kinds = (codec.Tolerance(tolerance.kind, kind(1)) for kind in (float, int, np.float16))
+    assert len({round_trip(points, each).data for each in kinds}) == 1
+
+
 @pytest.mark.parametrize(
     ("points", "tolerance", "references", "message"),
     [
@@ -107,6 +115,7 @@ def test_any_layout_and_type_of_array_is_taken():
         ([[0, 0, 0]], MAX, [codec.Reference([[0, 0, 0]])] * 3, "at most 2"),
         ([[0, 0, 0]], MAX, [codec.Reference([[0, 0, 0]], np.eye(3))], "not a 4x4"),
         ([[0, 0, 0]], MAX, [codec.Reference([[0, 0, 0]], 2 * np.eye(4))], "scales or mirrors"),
+        ([[0, 0, 0]], MAX, [codec.Reference([[0, 0, 0]], TRANSPOSED)], "may be transposed"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(points, tolerance, references, message):

@@ -53,6 +53,16 @@ def test_a_useless_reference_costs_nothing(tolerance):
     assert packed.data == codec.encode(scan, tolerance).data
 
 
+@pytest.mark.parametrize("seed", [18, 19, 22])
+def test_a_reference_that_leads_the_search_to_a_worse_step_is_not_used(seed):
+    # A regular grid beats against the lattice, so a slightly different step changes the size much.
+    rng = np.random.default_rng(seed)
+    floor = np.mgrid[:30, :30, :1].reshape(3, -1).T * rng.uniform(0.1, 0.9)
+    room = np.vstack([floor, floor[:, ::-1], floor[:, [0, 2, 1]]])
+    packed = round_trip(room, RMSE, [codec.Reference(rng.normal(room, 0.05), np.eye(4))])
+    assert packed.data == codec.encode(room, RMSE).data
+
+
 @both_kinds
 def test_of_two_references_only_one_that_pays_is_kept(tolerance):
     scan, reference, pose = revisit()
