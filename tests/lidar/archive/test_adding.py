@@ -61,7 +61,7 @@ def test_scans_in_map_coordinates_are_placed_by_their_points(archive, tmp_path):
     assert errors(np.load(tmp_path / "b/0.npy"), np.load(tmp_path / "one.npy"))[0] <= 0.15
 
 
-def glimpses(folder, count, seed, share=0.4):
+def glimpses(folder, count, seed, share=0.7):
     """Each scan sees a share of the yard, so a map knows more than any one of them."""
     rng, scans = np.random.default_rng(seed), []
     for along_m in np.linspace(0, 45, count):

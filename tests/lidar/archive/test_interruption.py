@@ -22,7 +22,7 @@ def assert_nothing_lost_or_redone(outcome, scans):
 
 def test_add_that_is_killed_at_any_step_loses_nothing_and_resumes(tmp_path):
     pass_by(tmp_path / "a", 1)
-    pass_by(tmp_path / "b", 3, seed=1, step_m=4)
+    pass_by(tmp_path / "b", 3, seed=1, step_m=10)
 
     done = adders("killed", tmp_path)
 
