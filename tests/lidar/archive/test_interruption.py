@@ -3,6 +3,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from moorage.lidar.archive import manifest
 from tests.lidar.scenes import BOUND, assert_holds, pass_by, refusal, report
 from tests.support import ROOT, require
@@ -32,6 +34,7 @@ def test_add_that_is_killed_at_any_step_loses_nothing_and_resumes(tmp_path):
         assert_nothing_lost_or_redone(outcome, 3)
 
 
+@pytest.mark.thorough
 def test_add_that_fills_the_disk_says_so_loses_nothing_and_resumes(tmp_path):
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     require(subprocess.run([*unshare, "true"]).returncode == 0, "a mount namespace")
