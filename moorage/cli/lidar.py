@@ -108,6 +108,9 @@ def add(
         Path | None,
         typer.Option(metavar="FILE", help="KITTI's calibration, if not FOLDER/calib.txt."),
     ] = None,
+    no_calib: Annotated[
+        bool, typer.Option("--no-calib", help="The poses are the LiDAR's; ignore calib.txt.")
+    ] = False,
     name: Annotated[
         str | None, typer.Option("--name", metavar="DRIVE", help="If not the folder's.")
     ] = None,
@@ -128,11 +131,13 @@ def add(
     match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", part, re.ASCII)
     if not match or int(match[1]) >= int(match[2]):
         raise BadInputError(f"--part={printable(part)}: four parts are 0/4, 1/4, 2/4 and 3/4")
-    recording = find_recording(folder, poses, calib)
+    if calib and no_calib:
+        raise BadInputError("give --calib or --no-calib, not both")
+    recording = find_recording(folder, poses, calib, finds_calib=not no_calib)
     if name is not None:
         recording = dataclasses.replace(recording, name=name)
     if recording.calib and not calib:
-        _warn(f"taking the poses as the camera's, by {_shown(recording.calib)}")
+        _warn(f"taking the poses as the camera's, by {_shown(recording.calib)} (see --no-calib)")
     with progress("Adding") as tell:
         done = adding.add(
             archive, Source(recording, tolerance), (int(match[1]), int(match[2])), tell

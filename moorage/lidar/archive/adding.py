@@ -129,14 +129,14 @@ def _open(archive: Path, name: str, wanted: manifest.Manifest, stored: Drive | N
     return drive
 
 
-def _lacking(drive: Drive, scans: range) -> list[int]:
-    """Those that are missing or hurt."""
-    contents, lacking = drive.contents(), []
-    for number in scans:
+def _lacking(drive: Drive, scans: range) -> dict[int, bool]:
+    """Those that are missing or hurt, and whether each was a key scan."""
+    lacking = {}
+    for number, copies in drive.copies(scans).items():
         try:
-            whole(drive.archive, contents.scans.get(number, []))
+            whole(drive.archive, copies)
         except DamagedError:
-            lacking.append(number)
+            lacking[number] = any(isinstance(c, Slot) and c.kind is Kind.KEY for c in copies)
     return lacking
 
 
@@ -153,14 +153,15 @@ def _store(drive: Drive, source: Source, places: dict[int, np.ndarray]) -> Itera
     for block in (spacing.share(scans, index, count) for index in range(count)):
         if not (lacking := _lacking(drive, block)):
             continue
-        writer = Writer(drive.archive, drive.name, range(lacking[0], lacking[-1] + 1))
+        writer = Writer(drive.archive, drive.name, range(min(lacking), max(lacking) + 1))
         with contextlib.closing(writer):
             for span in spacing.stretches(np.array([places[number] for number in block])):
                 # Asked again, in case another adder has the same scans.
-                still = set(lacking).intersection(_lacking(drive, block[span.start : span.stop]))
+                still = lacking.keys() & _lacking(drive, block[span.start : span.stop])
                 if here := {number: places[number] for number in sorted(still)}:
                     nearby = catalogue.near(np.array([*here.values()]), spacing.STRETCH_M)
-                    yield from Stretch(source, here, writer, load).store(nearby)
+                    hurt_keys = [number for number in here if lacking[number]]
+                    yield from Stretch(source, here, writer, load).store(nearby, hurt_keys)
 
 
 def _count(report: AddReport, slot: Slot) -> None:

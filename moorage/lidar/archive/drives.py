@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,6 +25,7 @@ _MOST_NAME_BYTES = 100
 _MOST_NAMES = 5
 # What a drive's slots say of one scan. There are several after a repair, or a race of adders.
 Copies = list[Slot | DamagedError]
+Reader = Callable[[Path, Address], Record]
 
 
 def is_name(name: str) -> bool:
@@ -47,13 +48,22 @@ def drive_names(archive: Path) -> list[str]:
     return names
 
 
+def segments_of(archive: Path, drive: str, scans: range | None = None) -> list[Segment]:
+    """All, or those with a slot for any of these scans."""
+    with about(folder := folder_of(archive, drive)):
+        names = sorted(os.listdir(folder))
+    found = [s for name in names if (s := Segment.named(archive, drive, name))]
+    return [segment for segment in found if scans is None or _overlap(segment.scans, scans)]
+
+
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
 @dataclass
 class Contents:
     scans: dict[int, Copies] = field(default_factory=dict)
     map_parts: list[Slot] = field(default_factory=list)
-
-    def slots(self) -> Iterator[Slot]:
-        yield from (c for copies in self.scans.values() for c in copies if isinstance(c, Slot))
 
 
 class Drive:
@@ -74,25 +84,19 @@ class Drive:
         held = some(drive_names(archive)) or "none"
         raise BadInputError(f"{shown(archive)} has no drive {printable(name)}; it has {held}")
 
-    def segments(self) -> list[Segment]:
-        with about(self.folder):
-            names = sorted(os.listdir(self.folder))
-        return [s for name in names if (s := Segment.named(self.archive, self.name, name))]
-
-    def copies(self, number: int) -> Copies:
-        """Reads this scan's slots alone."""
-        found: Copies = []
-        for segment in self.segments():
-            try:
-                if number in segment.scans and (slot := segment.slot(number)):
-                    found.append(slot)
-            except DamagedError as error:
-                found.append(error)
+    def copies(self, scans: range) -> dict[int, Copies]:
+        """Reads these scans' slots alone."""
+        found: dict[int, Copies] = {number: [] for number in scans}
+        for segment in segments_of(self.archive, self.name, scans):
+            numbers, first = _overlap(segment.scans, scans), segment.scans.start
+            slots = segment.table(range(numbers.start - first, numbers.stop - first))
+            for number, slot in zip(numbers, slots, strict=True):
+                found[number] += [slot] if slot else []
         return found
 
     def contents(self) -> Contents:
         contents = Contents()
-        for segment in self.segments():
+        for segment in segments_of(self.archive, self.name):
             for index, slot in enumerate(segment.table()):
                 if slot and index < len(segment.scans):
                     contents.scans.setdefault(segment.scans[index], []).append(slot)
@@ -125,7 +129,7 @@ class Whole:
         return self.records[self.address]
 
 
-def whole(archive: Path, copies: Copies) -> Whole:
+def whole(archive: Path, copies: Copies, read_reference: Reader = read_record) -> Whole:
     """The first copy that is."""
     fault = DamagedError("it is missing: its `add` has not finished, or a file is lost")
     for copy in copies:
@@ -133,18 +137,18 @@ def whole(archive: Path, copies: Copies) -> Whole:
             fault = copy
             continue
         try:
-            return gather(archive, copy.address)
+            return gather(archive, copy.address, read_reference)
         except DamagedError as error:
             fault = error
     raise fault
 
 
-def gather(archive: Path, address: Address) -> Whole:
+def gather(archive: Path, address: Address, read_reference: Reader = read_record) -> Whole:
     record = read_record(archive, address)
     try:
-        records = {at: read_record(archive, at) for at in record.references}
+        records = {at: read_reference(archive, at) for at in record.references}
         keys = [at for each in records.values() if each.is_map_part for at in each.references]
-        records |= {at: read_record(archive, at) for at in keys if at not in records}
+        records |= {at: read_reference(archive, at) for at in keys if at not in records}
     except DamagedError as error:
         raise DamagedError(f"its reference is hurt: {error}") from None
     return Whole(address, records | {address: record})

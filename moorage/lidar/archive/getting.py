@@ -10,7 +10,8 @@ import numpy as np
 from moorage.errors import BadInputError, MoorageError
 from moorage.lidar import bounds, codec
 from moorage.lidar.archive import basemap
-from moorage.lidar.archive.drives import Drive, Whole, some, whole
+from moorage.lidar.archive.drives import Drive, Whole, some
+from moorage.lidar.archive.salvage import Salvager
 from moorage.lidar.archive.segments import DamagedError, Record
 from moorage.lidar.files.access import about, shown
 from moorage.lidar.files.poses import write_poses
@@ -65,7 +66,8 @@ def get_scan(drive: Drive, name: str, out: Path) -> ScanReport:
     _check_outside(drive.archive, out)
     number, name = _find(drive, name)
     try:
-        scan = whole(drive.archive, drive.copies(number))
+        copies = drive.copies(range(number, number + 1))[number]
+        scan = Salvager(drive).by_any_means(number, name, copies)
         points = Decoder().points(scan)
     except MoorageError as error:
         raise DamagedError(f"scan {printable(name)} of {printable(drive.name)}: {error}") from None
@@ -86,11 +88,11 @@ def get_drive(drive: Drive, out: Path, suffix: str, tell: Callable[[float], None
         if any(out.iterdir()):
             raise BadInputError("the folder is not empty")
     names, contents, decoder = drive.scan_names(), drive.contents(), Decoder()
-    poses, faults = [], {}
+    salvager, poses, faults = Salvager(drive), [], {}
     for number, name in names.items():
         tell(number / len(names))
         try:
-            scan = whole(drive.archive, contents.scans.get(number, []))
+            scan = salvager.by_any_means(number, name, contents.scans.get(number, []))
             points = decoder.points(scan)
         except MoorageError as error:
             faults[name] = str(error)

@@ -3,7 +3,7 @@
 import errno
 import shutil
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 import xxhash
@@ -17,6 +17,7 @@ _FORMAT = "moorage-lidar-drive"
 _FILE = "manifest"
 
 Corner = tuple[float, float, float]
+T = TypeVar("T")
 
 
 class NewerError(MoorageError):
@@ -39,7 +40,27 @@ class Manifest(_Head, frozen=True, kw_only=True):
     scans: tuple[FileName, ...]
 
 
+class Outline(NamedTuple):
+    area: tuple[Corner, Corner] | None
+    scans: int
+
+
+class _Unnamed(msgspec.Struct):
+    area: tuple[Corner, Corner] | None
+    scans: list[msgspec.Raw]
+
+
 def read(folder: Path) -> Manifest:
+    return _read(folder, Manifest)
+
+
+def outline(folder: Path) -> Outline:
+    """Leaves out the names, which cost the most time and memory."""
+    found = _read(folder, _Unnamed)
+    return Outline(found.area, len(found.scans))
+
+
+def _read(folder: Path, kind: type[T]) -> T:
     name = shown(f"{folder.name}/{_FILE}")
     try:
         checksum, _, text = (folder / _FILE).read_bytes().removesuffix(b"\n").partition(b" ")
@@ -49,7 +70,7 @@ def read(folder: Path) -> Manifest:
             raise NewerError(
                 f"{name} has version {version}, and this Moorage reads {VERSION}; upgrade it"
             )
-        return msgspec.json.decode(text, type=Manifest)
+        return msgspec.json.decode(text, type=kind)
     except OSError as error:
         raise DamagedError(f"{name}: {error.strerror}") from None
     except msgspec.DecodeError:

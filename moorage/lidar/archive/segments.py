@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import struct
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -19,7 +20,11 @@ from moorage.lidar.files.access import shown, sync_folder
 
 # With its checksum a slot has 64 bytes, so none crosses a sector, and no crash tears one.
 _SLOT = struct.Struct("<QQ3dQIB3x")
-SLOT_BYTES = _SLOT.size + 8
+CHECKSUM_BYTES = 8
+SLOT_BYTES = _SLOT.size + CHECKSUM_BYTES
+_ROW = np.dtype(
+    [("address", "V16"), ("place", "<f8", 3), ("_", "V12"), ("kind", "u1"), ("", "V11")]
+)
 # The table has a slot for a map part for every so many scans.
 SCANS_A_MAP_SLOT = 8
 _NAME = re.compile(r"(\d{6,9})-([1-9]\d{0,3})-([0-9a-f]{8})\.scans", re.ASCII)
@@ -37,6 +42,9 @@ class Kind(enum.IntEnum):
     KEY = 1  # a scan that needs nothing else, and that others may refer to
     DIFFERENCE = 2
     MAP = 3
+
+
+_KINDS = frozenset(Kind)
 
 
 class SegmentName(msgspec.Struct, frozen=True, array_like=True):
@@ -80,7 +88,7 @@ class Slot:
 
 
 def pose_bytes(pose: np.ndarray) -> bytes:
-    return (pose[..., :3, :] + 0.0).astype("<f8").tobytes()
+    return np.asarray(pose[..., :3, :] + 0.0, "<f8").tobytes()
 
 
 def folder_of(archive: Path, drive: str) -> Path:
@@ -103,13 +111,20 @@ def _named(where: Address) -> str:
     return shown(folder_of(Path(), where.drive) / str(where.segment))
 
 
+def parse_record(data: bytes) -> Record | None:
+    body = data[CHECKSUM_BYTES:]
+    if xxhash.xxh3_64_digest(body) == data[:CHECKSUM_BYTES]:
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.msgpack.decode(body, type=Record)
+    return None
+
+
 def read_record(archive: Path, where: Address) -> Record:
     data = _read(archive, where)
     if len(data) < where.size_bytes:
         raise DamagedError(f"{_named(where)} is cut short")
-    if xxhash.xxh3_64_digest(data[8:]) == data[:8]:
-        with contextlib.suppress(msgspec.DecodeError):
-            return msgspec.msgpack.decode(data[8:], type=Record)
+    if record := parse_record(data):
+        return record
     last = where.start + where.size_bytes - 1
     raise DamagedError(f"{_named(where)} is damaged in bytes {where.start:,} to {last:,}")
 
@@ -134,26 +149,25 @@ class Segment:
     def slot_count(self) -> int:
         return len(self.scans) + len(self.scans) // SCANS_A_MAP_SLOT
 
-    def slot(self, number: int) -> Slot | None:
-        """None if the scan was never stored here."""
-        index = self.scans.index(number)
-        return self._parse(index, _read(self.archive, self._slots(index, 1)))
+    def read(self) -> bytes:
+        return _read(self.archive, Address(self.drive, self.name, 0, sys.maxsize))
 
-    def table(self) -> list[Slot | DamagedError | None]:
-        """A slot for each scan, and then those for map parts."""
+    def table(self, indices: range | None = None) -> list[Slot | DamagedError | None]:
+        """A slot for each scan, and then those for map parts; or only these."""
+        indices = range(self.slot_count) if indices is None else indices
         try:
-            data = _read(self.archive, self._slots(0, self.slot_count))
+            data = _read(self.archive, self._slots(indices.start, len(indices)))
         except DamagedError as error:
-            return [error] * self.slot_count
-        slots: list[Slot | DamagedError | None] = []
-        for index in range(self.slot_count):
-            try:
-                slots.append(
-                    self._parse(index, data[index * SLOT_BYTES : (index + 1) * SLOT_BYTES])
-                )
-            except DamagedError as error:
-                slots.append(error)
-        return slots
+            return [error] * len(indices)
+        return [
+            self.parse(index, data[at * SLOT_BYTES : (at + 1) * SLOT_BYTES])
+            for at, index in enumerate(indices)
+        ]
+
+    def rows(self) -> np.ndarray:
+        """The table at a glance, with each `place` and `kind`. Nothing is checked."""
+        data = _read(self.archive, self._slots(0, self.slot_count))
+        return np.frombuffer(data, _ROW, len(data) // SLOT_BYTES)
 
     def checksum(self, index: int, body: bytes) -> bytes:
         """It also covers which scan the slot is for, so a renamed file passes for no other."""
@@ -162,12 +176,13 @@ class Segment:
     def _slots(self, index: int, count: int) -> Address:
         return Address(self.drive, self.name, index * SLOT_BYTES, count * SLOT_BYTES)
 
-    def _parse(self, index: int, data: bytes) -> Slot | None:
+    def parse(self, index: int, data: bytes) -> Slot | DamagedError | None:
+        """None if nothing was ever stored here."""
         if not any(data):
             return None
         body = data[: _SLOT.size]
-        if data[_SLOT.size :] != self.checksum(index, body) or body[-4] not in list(Kind):
-            raise DamagedError(f"{_named(self._slots(index, 1))} is damaged in slot {index}")
+        if data[_SLOT.size :] != self.checksum(index, body) or body[-4] not in _KINDS:
+            return DamagedError(f"{_named(self._slots(index, 1))} is damaged in slot {index}")
         start, size_bytes, *place, source, points, kind = _SLOT.unpack(body)
         address = Address(self.drive, self.name, start, size_bytes)
         return Slot(address, tuple(place), source, points, Kind(kind))
@@ -198,8 +213,9 @@ class Writer:
             index = self._segment.scans.index(number)
             kind = Kind.DIFFERENCE if record.references else Kind.KEY
         body = msgspec.msgpack.encode(record)
-        address = Address(self._segment.drive, self._segment.name, self._end, 8 + len(body))
-        _write(self._fd, xxhash.xxh3_64_digest(body) + body, address.start)
+        data = xxhash.xxh3_64_digest(body) + body
+        address = Address(self._segment.drive, self._segment.name, self._end, len(data))
+        _write(self._fd, data, address.start)
         os.fsync(self._fd)
         self._end, self._is_used = self._end + address.size_bytes, True
         body = _SLOT.pack(address.start, address.size_bytes, *place, source, points, kind)

@@ -1,5 +1,6 @@
 """A drive that is being added: its scans, where each lies, and what tells it from another."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,7 +38,7 @@ class Source:
         # Of the points and not the file, which may since have been converted.
         checksum = xxhash.xxh3_64((points + 0.0).astype("<f8").tobytes() + pose_bytes(pose))
         checksum.update(f"{self.tolerance.kind} {self.tolerance.metres!r} {path.stem}".encode())
-        centre = points.mean(axis=0) if _is_placed(points) else np.zeros(3)
+        centre = np.median(points, axis=0) if self._is_placed(points) else np.zeros(3)
         return Scan(number, path.stem, points, pose, moved(centre, pose), checksum.intdigest())
 
     def manifest(self) -> Manifest:
@@ -48,10 +49,14 @@ class Source:
             metres=self.tolerance.metres,
             poses=xxhash.xxh3_64_hexdigest(pose_bytes(self.recording.poses)),
             first_scan=f"{first.checksum:016x}",
-            area=None if _is_placed(first.points) else area,
+            area=None if self._is_placed(first.points) else area,
             scans=tuple(path.stem for path in self.recording.files),
         )
 
+    def _is_placed(self, points: np.ndarray) -> bool:
+        """Whether the scan is in map coordinates, so that its pose does not say where it lies."""
+        return self._has_no_poses or bool(np.median(np.abs(points[::64]).max(1)) > _SENSOR_RANGE_M)
 
-def _is_placed(points: np.ndarray) -> bool:
-    return bool(np.abs(points[0]).max() > _SENSOR_RANGE_M)
+    @functools.cached_property
+    def _has_no_poses(self) -> bool:
+        return bool((self.recording.poses == np.eye(4)).all())

@@ -34,7 +34,7 @@ def stretches(places: np.ndarray) -> list[range]:
 
 def new_keys(places: np.ndarray, keys: np.ndarray) -> list[int]:
     """Which scans to store alone, so that each has a key within reach, old or new."""
-    nearest_m, chosen = KDTree(keys).query(places)[0], []
+    nearest_m, chosen = np.asarray(KDTree(keys).query(places)[0]), []
     lacks = nearest_m > _NEAR_M
     while lacks.any():
         ahead = np.flatnonzero(lacks)

@@ -26,6 +26,8 @@ from moorage.lidar.frames import relative
 
 _REACH_M = {Kind.KEY: spacing.KEY_REACH_M, Kind.MAP: spacing.STRETCH_M}
 _MOST_DRIVES_TRIED = 4
+# A key scan of fewer bytes than this share of a scan's is too coarse to stand in for one's own.
+_LEAST_KEY_SHARE = 0.5
 _TRIAL_SCANS = 3
 # The trial is a sample, so a map part must seem to save this many times its cost.
 _MAP_MARGIN = 2
@@ -45,12 +47,16 @@ class Stretch:
         self._tolerance = bounds.for_codec(source.tolerance)
         self._usable: list[Slot] = []
 
-    def store(self, nearby: list[Slot]) -> Iterator[Slot]:
+    def store(self, nearby: list[Slot], hurt_keys: list[int]) -> Iterator[Slot]:
         """Yields each record's slot once it is stored."""
         self._choose_drives(nearby)
-        numbers = list(self._places)
+        # Stored alone again, they serve the scans of other drives that referred to them.
+        for number in hurt_keys:
+            yield self._store(self._source.scan(number), [])
+        numbers = [number for number in self._places if number not in hurt_keys]
+        places = np.reshape([self._places[number] for number in numbers], (-1, 3))
         keys = places_of([slot for slot in self._usable if slot.kind is Kind.KEY])
-        chosen = [numbers[at] for at in spacing.new_keys(np.array([*self._places.values()]), keys)]
+        chosen = [numbers[at] for at in spacing.new_keys(places, keys)]
         for number in chosen:
             yield self._store(self._source.scan(number), [])
         others = [number for number in numbers if number not in chosen]
@@ -74,8 +80,8 @@ class Stretch:
         for drive in sorted(pairs, key=lambda name: -len(pairs[name]))[:_MOST_DRIVES_TRIED]:
             for _, number, slot in sorted(pairs[drive], key=lambda pair: pair[0]):
                 if self._is_sound(slot):
-                    if self._encode(self._source.scan(number), [self._load(slot.address)]).used:
-                        self._usable += [each for _, _, each in pairs[drive]]
+                    trial = self._encode(self._source.scan(number), [self._load(slot.address)])
+                    self._usable += [each for _, _, each in pairs[drive] if _serves(each, trial)]
                     break
 
     def _is_sound(self, slot: Slot) -> bool:
@@ -131,6 +137,11 @@ class Stretch:
         if slot.kind is Kind.KEY:
             self._usable.append(slot)
         return slot
+
+
+def _serves(slot: Slot, trial: codec.Packed) -> bool:
+    is_fine = slot.address.size_bytes >= _LEAST_KEY_SHARE * len(trial.data)
+    return bool(trial.used) and (is_fine or slot.kind is Kind.MAP)
 
 
 def _cost_bytes(packed: codec.Packed) -> int:

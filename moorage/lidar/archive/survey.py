@@ -7,9 +7,10 @@ from typing import Literal
 import msgspec
 
 from moorage.errors import MoorageError
-from moorage.lidar.archive.drives import Contents, Drive, drive_names, whole
+from moorage.lidar.archive.drives import Contents, Drive, drive_names
 from moorage.lidar.archive.getting import Decoder
 from moorage.lidar.archive.manifest import NewerError
+from moorage.lidar.archive.salvage import Salvager
 from moorage.lidar.archive.segments import Kind, Slot
 from moorage.lidar.files.access import about
 from moorage.lidar.single import POINT_BYTES
@@ -60,14 +61,14 @@ def _look_at(drive: Drive, every_byte: bool, tell: Callable[[float], None]) -> F
     names, contents, decoder = drive.scan_names(), drive.contents(), Decoder()
     finding = Finding(drive.name, "whole" if every_byte else "unverified", [], len(names))
     faults: dict[str, list[str]] = {drive.fault: []} if drive.fault else {}
-    is_damaged = bool(faults)
+    salvager, is_damaged = Salvager(drive), bool(faults)
     for number, name in names.items():
         tell(number / len(names))
         copies = contents.scans.get(number, [])
         slot = next((copy for copy in copies if isinstance(copy, Slot)), None)
         try:
             if every_byte or not slot:
-                decoder.points(whole(drive.archive, copies))
+                decoder.points(salvager.by_slots(copies))
         except MoorageError as error:
             faults.setdefault(str(error), []).append(name)
             is_damaged |= bool(copies)

@@ -6,6 +6,9 @@ from moorage.errors import BadInputError
 from moorage.lidar.files.rounding import as_float32
 
 _POINT_BYTES = 16
+# Other data sets call these .bin too. Every width divides the sample.
+_OTHER_WIDTHS, _SAMPLE_VALUES = (3, 5, 6, 7), 2100
+_CLEARLY = 4
 
 
 def read(data: bytes) -> np.ndarray:
@@ -14,7 +17,27 @@ def read(data: bytes) -> np.ndarray:
             f"its {len(data):,} bytes are no whole number of KITTI's {_POINT_BYTES}-byte points; "
             "it is cut short, or has another layout"
         )
-    return np.frombuffer(data, "<f4").reshape(-1, 4)[:, :3]
+    values = np.frombuffer(data, "<f4")
+    if width := _other_width(values):
+        raise BadInputError(
+            f"its points have {width} numbers each, and KITTI's have 4; convert it to .npy"
+        )
+    return values.reshape(-1, 4)[:, :3]
+
+
+def _other_width(values: np.ndarray) -> int | None:
+    """A sensor's points follow each other closely, but not when their columns are mixed up."""
+    # Mixed up, coordinates also land where the reflectance is.
+    if len(values) < _SAMPLE_VALUES or not (values[3::4] < 0).any():
+        return None
+    middle = len(values) // 2 // _SAMPLE_VALUES * _SAMPLE_VALUES
+    sample = values[middle : middle + _SAMPLE_VALUES]
+
+    def step_m(width: int) -> float:
+        return float(np.median(np.abs(np.diff(sample.reshape(-1, width)[:, :3], axis=0)).max(1)))
+
+    widths = (width for width in _OTHER_WIDTHS if len(values) % width == 0)
+    return next((width for width in widths if _CLEARLY * step_m(width) < step_m(4)), None)
 
 
 def write(points: np.ndarray, slack_m: float) -> bytes:

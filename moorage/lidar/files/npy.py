@@ -28,7 +28,9 @@ def read(data: bytes) -> np.ndarray:
     array = load(data)
     fields = {name.lower(): name for name in array.dtype.names or ()}
     if fields.keys() >= set("xyz"):
-        array = np.stack([array[fields[axis]].ravel() for axis in "xyz"], axis=1)
+        columns = [array[fields[axis]].ravel() for axis in "xyz"]
+        if all(each.dtype.kind in "fiu" and len(each) == array.size for each in columns):
+            array = np.stack(columns, axis=1)
     if array.dtype.kind not in "fiu":
         raise BadInputError(f"it holds {printable(str(array.dtype))}, not numbers x, y and z")
     if array.ndim not in (2, 3) or not 3 <= array.shape[-1] <= _MOST_COLUMNS:

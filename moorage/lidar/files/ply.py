@@ -62,6 +62,7 @@ def read(data: bytes) -> np.ndarray:
         if order:
             for element in elements[: place + 1]:
                 columns, body = _binary(body, element, order)
+            _check_rest(body, elements[place + 1 :], order)
         else:
             columns = _text(bytes(body), elements, place)
     except (ValueError, IndexError, OverflowError, struct.error) as error:
@@ -81,8 +82,8 @@ def _header(text: bytes) -> tuple[str, list[_Element]]:
                 order = _ORDERS[form]
             case ["element", name, count] if count.isdecimal() and len(count) < 19:
                 elements.append(_Element(name, int(count)))
-            case ["property", kind, name] if elements and kind in _CODES:
-                elements[-1].properties.append(_Property(name, _CODES[kind]))
+            case ["property", kind, *words] if elements and kind in _CODES and words:
+                elements[-1].properties.append(_Property(" ".join(words), _CODES[kind]))
             case ["property", "list", size, kind, name] if elements and {size, kind} <= {*_CODES}:
                 elements[-1].properties.append(_Property(name, _CODES[kind], _CODES[size]))
             case _:
@@ -112,6 +113,15 @@ def _binary(body: memoryview, element: _Element, order: str) -> tuple[list[np.nd
                 values.append(value)
     width = sum(not each.length_code for each in element.properties)
     return list(np.reshape(values, (element.count, width)).T), body[at:]
+
+
+def _check_rest(body: memoryview, elements: list[_Element], order: str) -> None:
+    """Bytes to spare mean a wrong count or type, and points would be lost in silence."""
+    if any(each.count and each.has_lists for each in elements):
+        return
+    size = sum(e.count * struct.calcsize(order + p.code) for e in elements for p in e.properties)
+    if spare := bytes(body[size:]).strip(b"\0 \r\n"):
+        raise ValueError(f"the header leaves {len(spare):,} bytes unexplained")
 
 
 def _text(body: bytes, elements: list[_Element], place: int) -> list[np.ndarray]:

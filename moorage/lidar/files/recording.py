@@ -26,14 +26,31 @@ class Recording:
     calib: Path | None
 
 
-def find_recording(folder: Path, poses: Path | None, calib: Path | None) -> Recording:
+def find_recording(
+    folder: Path, poses: Path | None, calib: Path | None, finds_calib: bool = True
+) -> Recording:
+    path = os.path.abspath(folder)
+    for inner in _SCAN_FOLDERS:
+        path = path.removesuffix(f"/{inner}") or path
+    # Naming a drive's velodyne/ is naming the drive.
+    top = Path(path)
+    homes = [folder] if path == os.path.abspath(folder) else [folder, top]
+    usual = [home / name for home in homes for name in _POSE_FILES]
+    kittis = top.parent.parent / "poses" / f"{top.name}.txt"
+    if top.parent.name == "sequences":
+        usual.append(kittis)
     with about(folder):
         files = _scans_in(folder, poses)
-        poses = poses or next((folder / n for n in _POSE_FILES if (folder / n).exists()), None)
+        poses = poses or next(filter(Path.exists, usual), None)
         if not poses:
             raise BadInputError("it has no poses.txt; name the scans' poses with --poses")
-    if not calib and is_kitti_calib(folder / "calib.txt"):
-        calib = folder / "calib.txt"
+    if not calib and finds_calib:
+        calib = next(filter(is_kitti_calib, (home / "calib.txt" for home in homes)), None)
+        if not calib and poses is kittis:
+            raise BadInputError(
+                f"{shown(poses)} has a camera's poses if it is KITTI's, and {shown(folder)} has no "
+                "calib.txt with a `Tr` line; give --calib, or --no-calib"
+            )
     matrices = read_poses(poses)
     if len(matrices) != len(files):
         raise BadInputError(
@@ -41,12 +58,7 @@ def find_recording(folder: Path, poses: Path | None, calib: Path | None) -> Reco
             f"{shown(files[0].parent)} has {format_count(len(files), 'scan')}; "
             "give a pose for each scan, in the order of their names"
         )
-    path = os.path.abspath(folder)
-    for inner in _SCAN_FOLDERS:
-        path = path.removesuffix(f"/{inner}") or path
-    return Recording(
-        Path(path).name, files, of_sensor(matrices, calib) if calib else matrices, calib
-    )
+    return Recording(top.name, files, of_sensor(matrices, calib) if calib else matrices, calib)
 
 
 def _scans_in(folder: Path, poses: Path | None) -> list[Path]:

@@ -49,16 +49,36 @@ def test_drive_in_a_frame_of_its_own_gets_its_own_keys(archive, tmp_path):
     assert origins(archive, "b", 2) == [{"drive": "b", "scan": "000001"}]
 
 
-def test_scans_in_map_coordinates_are_placed_by_their_points(archive, tmp_path):
+@pytest.mark.parametrize("origin", [(4e5, 5e6, 0), (0, 0, 0)], ids=["utm", "local"])
+def test_scans_in_map_coordinates_are_placed_by_their_points(archive, tmp_path, origin):
     for name, offsets_m in (("a", (0, 100)), ("b", (100,))):
         (tmp_path / name).mkdir()
         np.save(tmp_path / name / "poses.npy", [np.eye(4)] * len(offsets_m))
         for index, offset_m in enumerate(offsets_m):
-            np.save(tmp_path / name / f"{index}.npy", yard() + np.array([4e5 + offset_m, 5e6, 0]))
+            np.save(tmp_path / name / f"{index}.npy", yard() + origin + (offset_m, 0, 0))
         report("add", archive, tmp_path / name, BOUND)
 
     assert origins(archive, "b", 0) == [{"drive": "a", "scan": "1"}]
     assert errors(np.load(tmp_path / "b/0.npy"), np.load(tmp_path / "one.npy"))[0] <= 0.15
+
+
+def test_coarse_drive_does_not_stand_in_for_a_fine_ones_key_scans(archive, tmp_path):
+    report("add", archive, pass_by(tmp_path / "a", 3), "--max-error=0.6")
+
+    report("add", archive, pass_by(tmp_path / "b", 3, seed=1), "--max-error=0.002")
+
+    assert origins(archive, "b", 2) == [{"drive": "b", "scan": "000001"}]
+
+
+def test_add_looks_closely_only_at_slots_that_are_near(archive, tmp_path, monkeypatch):
+    report("add", archive, pass_by(tmp_path / "a", 6, step_m=200), BOUND)
+    drives, parse = [], segments.Segment.parse
+    monkeypatch.setattr(
+        segments.Segment, "parse", lambda *args: drives.append(args[0].drive) or parse(*args)
+    )
+
+    assert report("add", archive, pass_by(tmp_path / "b", 1, seed=1), BOUND)["key_scans"] == 0
+    assert drives.count("a") == 1
 
 
 def glimpses(folder, count, seed, share=0.7):
@@ -128,6 +148,7 @@ def test_bad_input_is_found_before_anything_is_written(archive, tmp_path):
     assert "no LiDAR archive" in refusal("add", folder, folder, BOUND)
     assert "cannot name a drive" in refusal("add", archive, folder, BOUND, "--name=../up")
     assert "--part=2/2" in refusal("add", archive, folder, BOUND, "--part=2/2")
+    assert "not both" in refusal("add", archive, folder, BOUND, "--calib=x", "--no-calib")
     assert "it has no scans" in refusal("add", archive, tmp_path, BOUND)
     np.full(8, np.nan, "<f4").tofile(folder / "000002.bin")
     assert "000002.bin: 2 of its 2 points are not finite" in refusal("add", archive, folder, BOUND)

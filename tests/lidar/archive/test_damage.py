@@ -6,7 +6,8 @@ import pytest
 import xxhash
 
 from moorage.lidar.archive.drives import Drive
-from moorage.lidar.archive.segments import SLOT_BYTES
+from moorage.lidar.archive.salvage import Salvager
+from moorage.lidar.archive.segments import SLOT_BYTES, Kind, read_record
 from tests.lidar.scenes import BOUND, assert_holds, lidar, pass_by, refusal, report
 
 
@@ -36,7 +37,7 @@ def segment(archive, drive):
 
 
 def record_of(archive, drive, number):
-    return Drive(archive, drive).copies(number)[0].address
+    return Drive(archive, drive).contents().scans[number][0].address
 
 
 def hurt(archive):
@@ -48,7 +49,6 @@ DAMAGE = {
     "difference": (lambda a: flip(segment(a, "b"), record_of(a, "b", 1).start + 200), "b1"),
     "pose": (lambda a: flip(segment(a, "b"), record_of(a, "b", 0).start + 30), "b0"),
     "key": (lambda a: flip(segment(a, "a"), record_of(a, "a", 1).start), "a0 a1 a2 b0 b1 b2"),
-    "key-slot": (lambda a: flip(segment(a, "a"), SLOT_BYTES + 3), "a1"),
     "cut": (lambda a: segment(a, "b").write_bytes(segment(a, "b").read_bytes()[:-1]), "b2"),
     "emptied": (lambda a: segment(a, "b").write_bytes(b""), "b0 b1 b2"),
     "lost": (lambda a: segment(a, "a").unlink(), "a0 a1 a2 b0 b1 b2"),
@@ -70,6 +70,52 @@ def test_damage_is_named_spares_the_rest_and_is_mended_by_add(built, archive, tm
     assert added == len(expected.split())
     report("verify", archive)
     assert_holds(archive, built / "b", tmp_path / "back")
+
+
+@pytest.mark.parametrize("fill", [b"\0", b"\xff"], ids=["zeros", "noise"])
+def test_scans_outlive_their_slots_which_add_restores(built, archive, tmp_path, fill):
+    with open(segment(archive, "a"), "r+b") as file:
+        file.write(fill * 3 * SLOT_BYTES)
+
+    assert hurt(archive) == {"a0", "a1", "a2"}
+    assert report("get", archive, "a", 2, "-o", tmp_path / "one.npy")["scan"] == "000002"
+    assert_holds(archive, built / "a", tmp_path / "back")
+    assert report("add", archive, built / "a", BOUND)["added_scans"] == 3
+    report("verify", archive)
+
+
+@pytest.mark.parametrize("kind", ["key", "lost"])
+def test_mended_key_scan_brings_back_other_drives_without_their_originals(
+    built, archive, tmp_path, kind
+):
+    DAMAGE[kind][0](archive)
+
+    report("add", archive, built / "a", BOUND)
+
+    report("verify", archive)
+    assert_holds(archive, built / "b", tmp_path / "back")
+
+
+def test_key_scan_is_mended_as_a_key_scan_though_another_is_within_reach(tmp_path):
+    archive, folder = tmp_path / "archive", pass_by(tmp_path / "a", 6, step_m=4)
+    assert report("add", archive, folder, BOUND)["key_scans"] == 2
+    flip(segment(archive, "a"), record_of(archive, "a", 1).start + 200)
+
+    report("add", archive, folder, BOUND)
+
+    first, again = Drive(archive, "a").contents().scans[1]
+    assert first.kind == again.kind == Kind.KEY
+
+
+def test_false_twin_gives_an_error_and_no_points(built, archive, tmp_path, monkeypatch):
+    DAMAGE["key"][0](archive)
+    report("add", archive, built / "a", BOUND, "--name=c", "--part=0/3")
+    other = read_record(archive, record_of(archive, "c", 0))
+    monkeypatch.setattr(Salvager, "_read_or_twin", lambda *_: other)
+
+    assert "another reference" in refusal(
+        "get", archive, "b", 0, "-o", tmp_path / "0.npy", status=1
+    )
 
 
 def test_no_changed_byte_goes_unnoticed(archive):

@@ -57,17 +57,24 @@ def test_bad_poses_are_named_with_their_fault(tmp_path, fault):
         read_poses(tmp_path / "poses")
 
 
-def test_kitti_sequence_is_found_with_its_poses_in_the_sensors_frame(tmp_path):
-    (tmp_path / "08" / "velodyne").mkdir(parents=True)
-    (tmp_path / "08" / "velodyne" / "000000.bin").touch()
-    (tmp_path / "08" / "calib.txt").write_text("P0: 7 0 6\nTr: 0 -1 0 0 0 0 -1 .1 1 0 0 .3\n")
+@pytest.mark.parametrize("named", ["sequences/08", "sequences/08/velodyne"])
+def test_kitti_sequence_is_found_with_its_poses_in_the_sensors_frame(tmp_path, named):
+    (tmp_path / "sequences/08/velodyne").mkdir(parents=True)
+    (tmp_path / "sequences/08/velodyne/000000.bin").touch()
+    (tmp_path / "sequences/08/calib.txt").write_text("P0: 7\nTr: 0 -1 0 0 0 0 -1 .1 1 0 0 .3\n")
+    (tmp_path / "poses").mkdir()
     # The camera goes 5 m along its z, which is the sensor's x.
-    (tmp_path / "08.txt").write_text("1 0 0 0 0 1 0 0 0 0 1 5\n")
+    (tmp_path / "poses/08.txt").write_text("1 0 0 0 0 1 0 0 0 0 1 5\n")
 
-    recording = find_recording(tmp_path / "08", tmp_path / "08.txt", None)
+    recording = find_recording(tmp_path / named, None, None)
+    as_given = find_recording(tmp_path / named, None, None, finds_calib=False)
 
     assert recording.name == "08"
     assert recording.poses[0, :3] == pytest.approx(np.c_[np.eye(3), (5, 0, 0)])
+    assert as_given.poses[0, :3, 3].tolist() == [0, 0, 5]
+    (tmp_path / "sequences/08/calib.txt").write_text("P0: 7\n")
+    with pytest.raises(BadInputError, match="give --calib, or --no-calib"):
+        find_recording(tmp_path / named, None, None)
 
 
 @pytest.mark.parametrize("stems", [["s9", "s10", "s100"], ["9.9", "12.25", "12.5"]], ids=str)

@@ -37,6 +37,12 @@ def with_endless_chunks(data):
     return data[: table + 4] + b"\xff" * 4 + data[table + 8 :]
 
 
+def sweep(width):
+    angles = np.linspace(0, 6, 1000)
+    columns = [9 * np.cos(angles), 9 * np.sin(angles), *[np.full(1000, -1.7)] * (width - 2)]
+    return np.stack(columns, axis=1).astype("<f4")
+
+
 TEXT = ply("ascii", f"element vertex 2\n{XYZ}", b"1.5 -2.25 3\n4e1 5.5 -.125\n")
 FILES = {
     "kitti.BIN": np.c_[POINTS, (0.3, np.nan)].astype("<f4").tobytes(),
@@ -49,6 +55,12 @@ FILES = {
     ),
     "little.ply": ply(
         "binary_little_endian", f"element vertex 2\n{XYZ}", POINTS.astype("<f4").tobytes()
+    ),
+    "spaced.ply": ply(
+        "binary_little_endian",
+        f"element vertex 2\n{XYZ}property float scalar_Scan Angle\n"
+        "element camera 1\nproperty int w\nelement face 0\nproperty list uchar int i\n",
+        np.c_[POINTS, (1, 2)].astype("<f4").tobytes() + b"1234\n",
     ),
     "big.ply": ply(
         "binary_big_endian",
@@ -66,10 +78,13 @@ BAD = {
     "empty.bin": (b"", "is empty"),
     "cut.bin": (FILES["kitti.BIN"][:-4], "no whole number"),
     "sweep.pcd.bin": (bytes(80), "nuScenes"),
+    "three.bin": (sweep(3).tobytes(), "3 numbers each"),
+    "five.bin": (sweep(5).tobytes(), "5 numbers each"),
     "noise.bin": (b"\x7f" * 32, "is it a scan?"),
     "cloud.pcd": (b"x", "must end in one of"),
     "cut.ply": (FILES["little.ply"][:-1], "cut short"),
     "count.ply": (TEXT + b"1 2 3\n", "header counts 2 lines"),
+    "spare.ply": (FILES["little.ply"].replace(b"vertex 2", b"vertex 1"), "unexplained"),
     "none.ply": (ply("ascii", f"element vertex 0\n{XYZ}", b""), "no points"),
     "flat.ply": (TEXT.replace(b"float z", b"float w"), "x, y and z"),
     "nan.ply": (TEXT.replace(b"5.5", b"nan"), "not finite"),
@@ -78,6 +93,7 @@ BAD = {
     "chunks.laz": (with_endless_chunks(FILES["new.laz"]), "more chunks"),
     "other.laz": (TEXT, "no LAS"),
     "pickle.npy": (npy(np.array([{}])), "never unpickled"),
+    "times.npy": (npy(np.zeros(2, [("x", "f4"), ("y", "f4"), ("z", "M8[s]")])), "not numbers"),
     "wide.npy": (npy(np.zeros((3, 100))), "a row for each point"),
 }
 
@@ -87,6 +103,15 @@ def test_each_form_gives_the_same_points(tmp_path, name):
     (tmp_path / name).write_bytes(FILES[name])
 
     assert np.array_equal(read_scan(tmp_path / name), POINTS)
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_bin_with_reflectance_in_decibels_is_read(tmp_path, is_shuffled):
+    rows = np.tile(sweep(4), (21, 1))
+    rows = np.random.default_rng(0).permutation(rows) if is_shuffled else rows
+    rows.tofile(tmp_path / "scan.bin")
+
+    assert np.array_equal(read_scan(tmp_path / "scan.bin"), rows[:, :3])
 
 
 @pytest.mark.parametrize("name", BAD)
