@@ -94,6 +94,7 @@ def test_wheel_is_one_package_with_the_plugins_sources_and_nothing_stray(dist):
     assert {Path(name).suffix for name in names} == {
         ".py",
         ".typed",
+        ".bin",
         ".c",
         ".css",
         ".h",

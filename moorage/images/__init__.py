@@ -1,1 +1,1 @@
-"""Builds the runtime image and the workload image from the definitions in containers/."""
+"""Builds images from the definitions in containers/."""
