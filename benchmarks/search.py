@@ -1,6 +1,6 @@
 """The four strategies of `moorage llm search`, on a seeded task and on a real model's trees.
 
-It needs no model. docs/benchmarks.md has the methods.
+It needs no model, and takes five minutes. docs/benchmarks.md has the methods.
 """
 
 import argparse

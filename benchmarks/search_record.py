@@ -1,4 +1,4 @@
-"""Records SmolLM2-135M's trees, for benchmarks/search.py to replay. It takes 45 minutes of a core.
+"""Records SmolLM2-135M's trees, for benchmarks/search.py to replay. It takes 35 minutes of a core.
 
     benchmarks/search_record.py WORK PROBLEMS
 
