@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from importlib import import_module, metadata
 
 import moorage
@@ -53,7 +54,7 @@ def _working(*packages: str) -> dict[str, str]:
     return {name: metadata.version(name) for name in packages}
 
 
-_KINDS = {
+_KINDS: dict[str, Callable[[], dict[str, str]]] = {
     "runtime": _runtime,
     "workload": _workload,
     "search": lambda: _working("torch", "transformers", "math-verify"),

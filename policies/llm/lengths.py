@@ -63,7 +63,8 @@ class Lengths:
     def whole(self, luck: NDArray[np.float64]) -> NDArray[np.float64]:
         """`remaining` before the first token, with a row for each class of prompt."""
         index = np.minimum((luck * (1 / _HAZARD_STEP)).astype(np.int64) + 1, _HAZARD_STEPS - 1)
-        return np.maximum(self._tokens[:, index], 1)[self._row]
+        answers: NDArray[np.float64] = np.maximum(self._tokens[:, index], 1)[self._row]
+        return answers
 
 
 def class_of(prompt_tokens: int) -> int:
