@@ -33,7 +33,8 @@ Scorer = Callable[[str, Sequence[Step], Sequence[Step]], list[float]]
 
 def logprob(_question: str, steps: Sequence[Step], _earlier: Sequence[Step]) -> list[float]:
     """The geometric mean of the probabilities of the step's tokens."""
-    if any(step.logprob is None and step.text for step in steps):
+    # llama.cpp gives none for a part of a character.
+    if any(step.logprob is None and step.text.strip("\ufffd") for step in steps):
         raise BadInputError("the server gives no log-probabilities; choose another --scorer")
     return [math.exp(min(0, step.logprob or 0)) for step in steps]
 

@@ -3,6 +3,8 @@
 import http.client
 import os
 import random
+import sys
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -24,10 +26,22 @@ _MAX_REPLY_BYTES = 1 << 26
 # With these the server says that it has not started on the request.
 _BUSY = 429, 503
 _BAD_REQUEST = 400, 413, 422
+# Beside the 5xx: a timeout, and TGI's status for a generation that failed.
+_FAILED = 408, 424
+_OLLAMA = (
+    "moorage: Ollama puts each request in its model's template, and so spoils half a solution, "
+    "unless the Modelfile has TEMPLATE {{ .Prompt }}"
+)
+
+
+class _Token(msgspec.Struct):
+    logprob: float | None = None
 
 
 class _Logprobs(msgspec.Struct):
     token_logprobs: list[float | None] | None = None
+    # llama.cpp gives them as the chat API does.
+    content: list[_Token] | None = None
 
 
 class _Choice(msgspec.Struct):
@@ -43,6 +57,7 @@ class _Usage(msgspec.Struct):
 class _Completion(msgspec.Struct):
     choices: tuple[_Choice]
     usage: _Usage | None = None
+    system_fingerprint: str | None = None
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -71,6 +86,8 @@ class Server:
         proxies = urllib.request.ProxyHandler({} if here else None)
         self._opener = urllib.request.build_opener(proxies, _NoRedirects)
         self._failed_batches = 0
+        self._takes_top_p = True
+        self._warning = threading.Lock()
 
     def generate(self, requests: Sequence[Request]) -> list[Outcome]:
         # Its threads are daemons, so neither Ctrl-C nor an error waits for a slow request.
@@ -88,26 +105,36 @@ class Server:
         attempt = 0
         while True:
             try:
-                return self._post(request)
+                return self._ask(request)
             except _NotStartedError as error:
                 if attempt == self._retries:
                     raise self._given_up(error.reason) from None
                 _back_off(attempt, error.wait_s)
                 attempt += 1
 
+    def _ask(self, request: Request) -> Outcome:
+        """TGI refuses a top_p of 1. Others must be sent it, or they would use a lower one."""
+        if self._takes_top_p:
+            outcome = self._post(request, top_p=self._settings.top_p)
+            refused = isinstance(outcome, Refused) and "top_p" in outcome.reason
+            if not (refused and self._settings.top_p == 1):
+                return outcome
+            self._takes_top_p = False
+        return self._post(request)
+
     def _given_up(self, reason: str) -> MoorageError:
         tries = format_count(self._retries + 1, "attempt")
         return MoorageError(f"{self._url}: {reason}, after {tries}; a rerun goes on from here")
 
-    def _post(self, request: Request) -> Outcome:
+    def _post(self, request: Request, **sampling: float) -> Outcome:
         settings = self._settings
         body = {
             "model": settings.model,
             "prompt": request.text,
             "max_tokens": request.most_tokens,
             "temperature": settings.temperature,
-            "top_p": settings.top_p,
             "seed": request.seed,
+            **sampling,
         }
         if settings.scorer == "logprob":
             # Some servers take 0 for none.
@@ -123,7 +150,7 @@ class Server:
             except urllib.error.HTTPError as error:
                 with error:
                     return self._failure(error)
-            return _reply(msgspec.json.decode(data, type=_Completion), request.most_tokens)
+            completion = msgspec.json.decode(data, type=_Completion)
         # urllib wraps only what fails before the request is sent in full.
         except urllib.error.URLError as error:
             reason = getattr(error.reason, "strerror", None) or error.reason
@@ -134,6 +161,10 @@ class Server:
             return Lost(f"the connection broke ({self._shown(error)})")
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             return Lost(f"the reply is no completion ({self._shown(error)})")
+        # The lock is never released, so this is said once.
+        if completion.system_fingerprint == "fp_ollama" and self._warning.acquire(blocking=False):
+            print(_OLLAMA, file=sys.stderr)
+        return _reply(completion, request.most_tokens)
 
     def _failure(self, error: urllib.error.HTTPError) -> Lost | Refused:
         said = self._shown(error.read(1 << 16).decode(errors="replace") or error.reason)
@@ -143,7 +174,7 @@ class Server:
             raise _NotStartedError(reason, float(wait) if wait.isdecimal() else 0)
         if error.code in _BAD_REQUEST:
             return Refused(reason)
-        if error.code >= 500 or error.code == 408:
+        if error.code >= 500 or error.code in _FAILED:
             return Lost(reason)
         cure = f"set {KEY_VARIABLE} to its key"
         if error.code not in (401, 403):
@@ -179,7 +210,8 @@ def _back_off(attempt: int, least_s: float = 0) -> None:
 def _reply(completion: _Completion, most_tokens: int) -> Reply:
     """Counts the most tokens that any part of the completion shows."""
     (choice,) = completion.choices
-    logprobs = (choice.logprobs and choice.logprobs.token_logprobs) or []
+    given = choice.logprobs or _Logprobs()
+    logprobs = given.token_logprobs or [each.logprob for each in given.content or ()]
     tokens = max((completion.usage and completion.usage.completion_tokens) or 0, len(logprobs))
     finished = choice.finish_reason not in ("length", "abort", "error", None)
     if not finished or (choice.text and not tokens):

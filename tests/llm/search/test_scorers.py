@@ -15,6 +15,10 @@ def test_log_probability_becomes_a_probability():
     assert logprob("", steps("a"), []) == [pytest.approx(0.25)]
 
 
+def test_part_of_a_character_needs_no_log_probability():
+    assert logprob("", [Step("\ufffd", "\ufffd", 1, None)], []) == [1]
+
+
 def test_agreement_prefers_the_numbers_that_others_of_its_depth_reached():
     earlier = steps("so 2 + 3 = 5") + steps("2 + 3 = 6", depth=2)
 

@@ -131,3 +131,43 @@ def test_address_may_be_written_in_any_usual_way(search, adder, path):
     search(f"--server={adder.url.removesuffix('/v1')}{path}", "--limit=1", budget="4")
 
     assert [body["path"] for body in adder.heard] == ["/v1/completions"]
+
+
+def test_llama_cpps_log_probabilities_give_the_same_results(search, adder, tmp_path):
+    def meddle(_, reply):
+        (choice,) = reply["choices"]
+        logprobs = choice["logprobs"]["token_logprobs"]
+        choice["logprobs"] = {"content": [{"token": "", "logprob": each} for each in logprobs]}
+
+    search("--out=usual")
+    adder.meddle = meddle
+
+    assert search().status == 0
+    assert stored(tmp_path / "out") == stored(tmp_path / "usual")
+
+
+def test_top_p_of_one_is_left_out_only_for_a_server_that_refuses_it(search, adder, tmp_path):
+    search("--out=usual")
+    assert {body["top_p"] for body in adder.heard} == {1}
+    refusal = 422, {"error": "Input validation error: `top_p` must be > 0.0 and < 1.0"}
+    adder.meddle = lambda body, _: refusal if "top_p" in body else None
+
+    assert search().status == 0
+    assert stored(tmp_path / "out") == stored(tmp_path / "usual")
+    assert search("--out=narrow", "--top-p=0.5").status == 1
+
+
+def test_generation_that_failed_in_tgi_is_paid_for_and_sent_again(search, adder, tmp_path):
+    answers = iter([(424, {"error": "Request failed during generation"})])
+    adder.meddle = lambda *_: next(answers, None)
+
+    assert search("--limit=1").status == 0
+    assert stored(tmp_path / "out")[0]["lost_tokens"] == 4
+
+
+def test_ollamas_own_template_is_warned_of_once(search, adder):
+    assert "Ollama" not in search("--limit=1").err
+    adder.meddle = lambda _, reply: reply.update(system_fingerprint="fp_ollama")
+    done = search()
+
+    assert done.status == 0 and done.err.count("TEMPLATE {{ .Prompt }}") == 1
