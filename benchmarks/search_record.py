@@ -62,7 +62,7 @@ def packed(tree: dict, seed: int, embedder: Embedder) -> list:
         (score,) = scorers.logprob("", [seen], [])
         answer = answers.number(solution) if step["ended"] else None
         if answer is not None:
-            answer = 0 if answers.is_right(answer, expected) else answer + 1
+            answer = 0 if answers.is_right(solution, expected) else answer + 1
         pairs = combinations([each["text"] for each in step["children"]], 2)
         # Rounded down, so that no cosine crosses a threshold.
         cosines = [int(100 * vectors[one] @ vectors[other]) for one, other in pairs]

@@ -108,10 +108,10 @@ class Inquiry:
         correct = None if problem.answer is None else False
         if standings := search.standings():
             _, best = standings[0]
-            assert best.answer is not None
-            answer, solution = self._answers.text(best.answer), self._steps[best.number].solution
+            solution = self._steps[best.number].solution
+            answer = self._answers.text(solution)
             if problem.answer is not None:
-                correct = self._answers.is_right(best.answer, problem.answer)
+                correct = self._answers.is_right(solution, problem.answer)
         return Result(
             problem=problem.number,
             id=problem.id,

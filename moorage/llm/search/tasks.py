@@ -12,6 +12,8 @@ from moorage.policies.reasoning import STRATEGIES
 from moorage.units import printable
 
 _MOST_TOKENS = 10_000_000
+# As in 16,384.
+_GROUPED = re.compile(r"(?<![\d.])\d{1,2},\d{3}(?![\d.kK])")
 
 
 class Task(NamedTuple):
@@ -27,15 +29,21 @@ def _items(lists: Sequence[str]) -> list[str]:
 def parse_budgets(lists: Sequence[str]) -> list[int]:
     budgets = set()
     for item in _items(lists):
-        # No leading zero, which is what 3,000 would leave.
+        # No leading zero, which is what 128,000 would leave.
         match = re.fullmatch(r"([1-9]\d{0,8})|(\d{1,6}(?:\.\d{1,3})?)k", item, re.ASCII)
         tokens = match and int(match[1] or round(1000 * float(match[2])))
-        if not tokens or tokens > _MOST_TOKENS or (tokens < 10 and len(_items(lists)) > 1):
+        if not tokens or tokens > _MOST_TOKENS:
             raise BadInputError(
                 f"--budget={printable(','.join(lists))}: write counts of tokens, up to "
                 f"{_MOST_TOKENS // 1000}k, as in 3000 or 3k,5k,10k"
             )
         budgets.add(tokens)
+    if grouped := next(filter(None, map(_GROUPED.search, lists)), None):
+        thousands, rest = grouped[0].split(",")
+        raise BadInputError(
+            f"--budget={grouped[0]}: one count or two? Write {thousands}{rest}, "
+            f"or --budget={thousands} --budget={rest}"
+        )
     return sorted(budgets)
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from moorage.llm.search import answers as module
 from moorage.llm.search.answers import Answers
 
 
@@ -10,11 +11,35 @@ def test_equal_answers_vote_together():
     assert list(map(answers.number, solutions)) == [0, 1, 0, None, 1]
 
 
+@pytest.mark.parametrize("forms", [(r"25\%", "25", "0.25"), ("1,2", "(1,2)", "(2,1)")])
+def test_answer_that_equals_two_others_does_not_join_them(forms):
+    answers = Answers()
+
+    assert [answers.number(rf"\boxed{{{form}}}") for form in forms] == [0, 0, 1]
+
+
+def test_answer_that_cannot_be_worked_out_is_tried_once(monkeypatch):
+    import math_verify
+
+    tower, verify, tried = r"\boxed{9^{9^{9^9}}}", math_verify.verify, []
+
+    def spy(one, other, **options):
+        tried.extend(each for each in (one, other) if "^" in each[-1])
+        return verify(one, other, **options)
+
+    monkeypatch.setattr(math_verify, "verify", spy)
+    monkeypatch.setattr(module, "_TIMEOUT_S", 1)
+
+    assert list(map(Answers().number, ["2", tower, "3", tower])) == [0, 1, 2, 1]
+    assert len(tried) == 1
+
+
 @pytest.mark.parametrize(
     ("solution", "expected", "right"),
     [
         ("The answer is $1450000.", "1,450,000", True),
         (r"First 18, so \boxed{17}", "18", False),
+        (r"\boxed{18}", "18.", True),
         (r"\boxed{-3}", "3", False),
         (r"\boxed{100000}", "1e5", True),
         (r"\boxed{(3, \pi/2)}", r"\left( 3, \frac{\pi}{2} \right)", True),
@@ -24,6 +49,4 @@ def test_equal_answers_vote_together():
     ],
 )
 def test_grading(solution, expected, right):
-    answers = Answers()
-
-    assert answers.is_right(answers.number(solution), expected) == right
+    assert Answers().is_right(solution, expected) == right

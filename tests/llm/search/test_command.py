@@ -8,7 +8,7 @@ from tests.support import ROOT
 
 
 def test_it_solves_grades_and_plots_each_strategy_at_each_budget(search, adder, tmp_path):
-    done = search("--strategy=adaptive,dpts,self-consistency", "--json", budget="11,120")
+    done = search("--strategy=adaptive,dpts,self-consistency", "--json", budget="120,11")
 
     assert (done.status, done.json["left"]) == (0, 0)
     cells = {(cell["strategy"], cell["budget"]): cell for cell in done.json["cells"]}
@@ -47,6 +47,22 @@ def test_problems_with_no_known_answer_are_solved_and_not_graded(search, tmp_pat
     assert (cell["problems"], cell["graded"], cell["accuracy"]) == (1, 0, None)
     (result,) = stored(tmp_path / "out")
     assert (result["id"], result["answer"], result["correct"]) == ("mine", "107", None)
+
+
+def test_the_solution_that_is_stored_is_the_one_that_is_graded(search, adder, tmp_path):
+    (tmp_path / "sums.jsonl").write_text('{"question": "Add 7 and 100.", "answer": 0.25}')
+    forms = iter([(r"\boxed{25\%}", -3)])
+
+    def meddle(_, reply):
+        text, logprob = next(forms, (r"\boxed{25}", -0.1))
+        logprobs = {"token_logprobs": [logprob]}
+        reply["choices"] = [{"text": text, "finish_reason": "stop", "logprobs": logprobs}]
+
+    adder.meddle = meddle
+    search()
+
+    (result,) = stored(tmp_path / "out")
+    assert (result["solution"], result["answer"], result["correct"]) == (r"\boxed{25}", "25", False)
 
 
 def test_own_prompt_is_sent_and_is_text_on_the_page(search, adder, tmp_path):
@@ -94,6 +110,7 @@ def test_agreement_needs_no_log_probabilities(search, adder):
     ("flag", "said"),
     [
         ("--budget=3,000", "write counts of tokens"),
+        ("--budget=16,384", "one count or two? Write 16384"),
         ("--budget=0k", "write counts of tokens"),
         ("--strategy=mcts", "write adaptive, dpts, ssdp, self-consistency or all"),
         ("--shard=4/4", "I from 0 to N-1"),
