@@ -120,6 +120,9 @@ class Writer:
 
     def add(self, results: Sequence[Result]) -> None:
         """They are durable when this returns."""
+        if self._header:
+            # A run with other settings may have found the folder empty too, and written first.
+            read_results(self._path.parent, self._header[0].settings)
         try:
             with self._path.open("ab") as file:
                 file.write(msgspec.json.Encoder().encode_lines([*self._header, *results]))

@@ -98,6 +98,19 @@ def test_other_settings_are_refused(search, adder, flag, said):
     assert f"were made with {said}; other settings need another --out" in done.err
 
 
+def test_run_that_is_overtaken_by_other_settings_leaves_the_folder_usable(search, adder, tmp_path):
+    (other,) = SAMPLE.glob("results-*")
+
+    def meddle(*_):
+        shutil.copy(other, tmp_path / "out")
+
+    adder.meddle = meddle
+    done = search("--limit=1", "--batch=1", "--seed=1")
+
+    assert done.status == 2 and "other settings need another --out" in done.err
+    assert len(read_results(tmp_path / "out").results) == 2
+
+
 def test_other_problems_are_refused(search, tmp_path):
     search("--limit=1")
     write_problems(tmp_path / "sums.jsonl", 7)
