@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from moorage.errors import BadInputError
 from moorage.llm.search.extra import network, package, pretrained
+from moorage.units import printable
 
 # all-MiniLM-L6-v2 was trained on no more.
 _MOST_TOKENS = 256
@@ -16,6 +18,11 @@ class Embedder:
     def __init__(self, name: str, device: str | None) -> None:
         self._model = network("AutoModel", "--embedder", name, device)
         self._tokenizer = pretrained("AutoTokenizer", "--embedder", name)
+        if self._tokenizer.pad_token is None:
+            raise BadInputError(
+                f"--embedder={printable(name)}: it has no token for padding; "
+                "name a sentence-transformers model"
+            )
 
     def __call__(self, texts: Sequence[str]) -> list[NDArray[np.float32]]:
         """The mean over each text's tokens, at length one, so that a product is a cosine."""

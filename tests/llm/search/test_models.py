@@ -132,6 +132,16 @@ def test_embeddings_are_of_length_one_and_ignore_padding(models):
     assert math.isclose(one @ embedder(TEXTS[:1])[0], 1, abs_tol=1e-5) and one @ other < 0.99
 
 
+def test_embedder_that_cannot_pad_is_named(models, tmp_path):
+    from transformers import AutoTokenizer
+
+    folder = shutil.copytree(models / "CausalLM", tmp_path / "unpadded")
+    AutoTokenizer.from_pretrained(folder, pad_token=None).save_pretrained(folder)
+
+    with pytest.raises(BadInputError, match="unpadded: it has no token for padding"):
+        Embedder(str(folder), "cpu")
+
+
 def test_all_strategies_run_on_a_local_model_with_a_reward_model(models, command, tmp_path):
     flags = f"--model={models}/CausalLM", f"--embedder={models}/CausalLM", "--strategy=all"
     flags += f"--scorer=reward:{models}/TokenClassification", "--budget=60", "--device=cpu"
