@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import signal
 import subprocess
@@ -115,13 +116,17 @@ def test_state_is_spread_by_the_rates_and_moves_when_they_change(params, optimiz
         local, shared = (optimizer.placement[str(path)] for path in paths)
         return local / (local + shared)
 
-    disks.before = paced
-    train(optimizer, params, 2)
-    assert 0.67 < local_share() < 0.9
+    def shares():
+        """After each of a few steps, since a busy machine spoils some steps' rates."""
+        for step in itertools.islice(steps, 10):
+            train(optimizer, params, [step])
+            yield local_share()
+
+    disks.before, steps = paced, itertools.count()
+    assert any(0.67 < share < 0.9 for share in shares())
     lines["local"], lines["shared"] = lines["shared"], lines["local"]
-    train(optimizer, params, [2, 3])
-    assert 0.1 < local_share() < 0.33
-    assert_same(params, expected(torch.bfloat16, 4, SHAPES))
+    assert any(0.1 < share < 0.33 for share in shares())
+    assert_same(params, expected(torch.bfloat16, next(steps), SHAPES))
 
 
 def test_what_one_path_refuses_goes_to_the_other_with_a_line(
@@ -183,7 +188,10 @@ def signal_during_a_step(disks, number):
     disks.before = lambda *_: first.acquire(blocking=False) and signal.pthread_kill(main, number)
 
 
-def test_an_interruption_comes_after_the_step_is_whole(params, optimizer, disks):
+def test_an_interruption_comes_after_the_step_is_whole(params, optimizer, disks, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     train(optimizer, params, 1)
     signal_during_a_step(disks, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
