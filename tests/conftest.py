@@ -20,6 +20,8 @@ from tests.support import ROOT, require
 
 # Each of thousands of Pythons would start threads that spin for a while.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# PyTorch's would spin while they wait for one that has no core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -68,6 +68,7 @@ def test_commit_needs_no_collective_on_the_training_group(folder, start):
     assert job.told("gave") == ["1", "1"]
 
 
+@pytest.mark.thorough
 def test_dtensor_whose_piece_is_no_box_is_refused_and_not_saved_in_the_wrong_place(folder, start):
     told = under_torchrun(start, 2, "save_interleaved", folder).told("gave")
     assert ["is interleaved" in line for line in told] == [True, True], told

@@ -143,7 +143,9 @@ OVER_GLOO = """
 """
 
 
-@pytest.mark.parametrize("setup", [OVER_MPI, OVER_GLOO], ids=["mpi", "gloo"])
+@pytest.mark.parametrize(
+    "setup", [pytest.param(OVER_MPI, marks=pytest.mark.thorough), OVER_GLOO], ids=["mpi", "gloo"]
+)
 def test_two_ranks_save_back_to_back_while_all_reducing(folder, start, setup):
     job = start(setup + BACK_TO_BACK, folder, ranks=2, env={"GLOO_SOCKET_IFNAME": "lo"}).finish()
     assert len(checkpoints(folder)) == 30

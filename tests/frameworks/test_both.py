@@ -38,6 +38,7 @@ def test_an_offloaded_optimizer_resumes_bit_equal(run):
     assert assert_survives_kills(run, 4, offload=True).told("kinds") == ["StateView Tensor"]
 
 
+@pytest.mark.thorough
 def test_a_job_may_go_back_to_an_optimizer_in_memory(run):
     run(kill_after=4, offload=True).finish(-signal.SIGKILL)
     again = run(offload=False).finish()
@@ -69,6 +70,7 @@ def test_training_that_has_ended_is_restored_and_not_continued(run, home, patien
     assert len(checkpoints(home / "ckpt")) == 1
 
 
+@pytest.mark.thorough
 def test_more_epochs_carry_on_from_the_last_save(run):
     def with_epochs(count):
         options = epochs(count)
@@ -113,6 +115,7 @@ def test_only_training_without_an_exception_reports_the_job_as_finished(run, dae
     wait_for(lambda: Finished() in daemon.heard, "word of the finish")
 
 
+@pytest.mark.thorough
 def test_second_training_in_a_script_does_not_resume_the_first(run):
     job = run(times=2).finish(1)
 

@@ -55,6 +55,7 @@ class Gauge(threading.Thread):
 
 @pytest.mark.lasts(200)
 @pytest.mark.timeout(900)
+@pytest.mark.thorough
 def test_peaks_of_one_and_a_half_budgets_fit_with_leases_and_not_without(gpu_cluster, monkeypatch):
     # Or a third of the time goes on page faults.
     monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "1")

@@ -93,6 +93,7 @@ def capabilities(process):
     return {int(bits, 16) for bits in re.findall(r"Cap(?:Prm|Eff):\s(\w+)", status)}
 
 
+@pytest.mark.thorough
 def test_units_run_both_daemons_in_the_image_through_a_handover(shelf, system, public_folder):
     image, folder, work = shelf.image("runtime"), public_folder / "image", public_folder / "work"
     # /dev/fuse may be closed to users, and then SlurmUser needs a folder.

@@ -11,6 +11,7 @@ from tests.support import ROOT, require
 pytestmark = pytest.mark.timeout(1200)
 
 
+@pytest.mark.thorough
 def test_deb_installs_runs_upgrades_and_purges_in_a_clean_debian(system):
     before, release = system.files(), plugin.slurm_release()
     system.shell("! command -v cc && ! command -v sbatch && apt-get install -y ./moorage_*.deb")

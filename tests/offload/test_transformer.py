@@ -73,6 +73,7 @@ def test_every_split_gives_the_weights_of_in_memory_adamw(distilgpt2, paths, dty
 
 @pytest.mark.one_release
 @pytest.mark.lasts(100)
+@pytest.mark.thorough
 def test_the_example_is_preempted_and_still_ends_bit_equal(distilgpt2, start_cluster, paths):
     for path in paths:
         path.mkdir()

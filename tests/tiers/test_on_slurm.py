@@ -140,6 +140,7 @@ def test_hot_huge_pages_are_told_from_warm_ones_followed_and_counted(node):
     wait_for(lambda: node.guest.sh(f"cat {KDAMONDS}/nr_kdamonds") == "0", "DAMON to be given back")
 
 
+@pytest.mark.thorough
 def test_users_share_the_fast_tier_equally_however_much_they_claim(node):
     greedy = [node.workload("latency", "300 huge=1").wait_ready() for _ in range(2)]
     late = node.workload("latency", "300 huge=1", uid=5002).wait_ready()
@@ -172,6 +173,7 @@ def test_pinned_and_forked_pages_and_an_exit_mid_move_stop_nothing(node):
     assert "pinned or busy" in pinned.end().log
 
 
+@pytest.mark.thorough
 def test_input_is_held_once_for_those_who_may_read_it_and_freed_after_the_last(node):
     (folder := node.guest.exchange / "inputs").mkdir()
     (folder / "open").write_bytes(b"x" * 32 * MB)
@@ -223,6 +225,7 @@ def test_job_of_three_times_dram_spills_to_the_next_tiers_and_not_to_swap(node):
     assert [after[name] - before[name] for name in ("pswpout", "oom_kill")] == [0, 0]
 
 
+@pytest.mark.thorough
 def test_file_cache_makes_way_for_a_job_and_for_the_headroom(node):
     with open(node.guest.exchange / "filler", "wb") as filler:
         filler.truncate(DRAM_MB * MB)
@@ -240,6 +243,7 @@ def test_file_cache_makes_way_for_a_job_and_for_the_headroom(node):
     node.guest.sh("dd if=/mnt/filler iflag=nocache count=0")
 
 
+@pytest.mark.thorough
 def test_observing_moves_nothing_and_a_restarted_daemon_takes_up_running_jobs(node):
     node.reload(tiers={"mode": "observe"})
     try:
@@ -253,6 +257,7 @@ def test_observing_moves_nothing_and_a_restarted_daemon_takes_up_running_jobs(no
     job.wait(lambda: shares(job) == [0, 0, 1], "to be moved")
 
 
+@pytest.mark.thorough
 def test_damon_that_another_program_uses_is_left_alone(node):
     node.guest.write(f"{KDAMONDS}/nr_kdamonds", "2")
     job = node.workload("latency", f"{DRAM_MB} hot=0.1 huge=1").wait_ready()
