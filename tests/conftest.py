@@ -29,7 +29,7 @@ settings.load_profile("seeded")
 MARKERS = (
     "slurm: starts a real Slurm, so it runs on each release; implied by `start_cluster`",
     "one_release: uses Slurm, but for something that does not depend on its release",
-    "thorough: a costly variant of what another test shows; `.ci/run` needs `--all` for it",
+    "thorough: too costly for every run; `.ci/run` needs `--all` for it",
     "lasts(seconds): takes about this long, so it starts ahead of shorter tests",
 )
 
