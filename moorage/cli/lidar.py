@@ -12,6 +12,7 @@ import typer
 
 from moorage.cli.output import JsonFlag, print_json, print_table
 from moorage.errors import BadInputError, MoorageError
+from moorage.lidar.files.access import shown
 from moorage.units import format_count, format_size, printable
 
 # The engine is imported late, since numpy would slow `moorage --help`.
@@ -91,7 +92,7 @@ def unpack(
     if as_json:
         print_json(done)
     else:
-        print(f"Wrote {format_count(done.decoded_points, 'point')} to {_shown(output)}.")
+        print(f"Wrote {format_count(done.decoded_points, 'point')} to {shown(output)}.")
 
 
 @app.command()
@@ -137,7 +138,7 @@ def add(
     if name is not None:
         recording = dataclasses.replace(recording, name=name)
     if recording.calib and not calib:
-        _warn(f"taking the poses as the camera's, by {_shown(recording.calib)} (see --no-calib)")
+        _warn(f"taking the poses as the camera's, by {shown(recording.calib)} (see --no-calib)")
     with progress("Adding") as tell:
         done = adding.add(
             archive, Source(recording, tolerance), (int(match[1]), int(match[2])), tell
@@ -184,14 +185,14 @@ def get(
         if as_json:
             print_json(one)
         else:
-            print(f"Wrote {format_count(one.decoded_points, 'point')} to {_shown(output)}.")
+            print(f"Wrote {format_count(one.decoded_points, 'point')} to {shown(output)}.")
         return
     with progress("Getting") as tell:
         done = get_drive(found, output, f".{form or 'bin'}", tell)
     if as_json:
         print_json(done)
     else:
-        print(f"Wrote {format_count(done.scans, 'scan')} and their poses to {_shown(output)}.")
+        print(f"Wrote {format_count(done.scans, 'scan')} and their poses to {shown(output)}.")
     if done.faults:
         raise MoorageError(f"left out {some(done.faults)}; `moorage lidar verify` says why")
 
@@ -225,10 +226,10 @@ def _survey(archive: Path, drive: str | None, every_byte: bool, as_json: bool) -
     if as_json:
         print_json({"drives": findings})
     elif not findings:
-        print(f"{_shown(archive)} has no drive.")
+        print(f"{shown(archive)} has no drive.")
     else:
         headers = "drive", "scans", "keys", "bound", "size", "of it map", "ratio", "status"
-        print_table(_shown(archive), headers, map(_row, findings))
+        print_table(shown(archive), headers, map(_row, findings))
         for finding in findings:
             for each in finding.faults:
                 scans = f"scan {some(each.scans)}: " if each.scans else ""
@@ -243,10 +244,6 @@ def _row(drive: "Finding") -> tuple[object, ...]:
     bound = "".join(f"{kind} {metres:g} m" for kind, metres in bounds.items() if metres)
     sizes = format_size(drive.size_bytes), format_size(drive.map_bytes), f"{drive.ratio:.1f}"
     return printable(drive.name), scans, drive.key_scans, bound, *sizes, drive.status
-
-
-def _shown(path: Path) -> str:
-    return printable(str(path), 1000)
 
 
 def _warn(text: str) -> None:

@@ -48,11 +48,11 @@ class Decoder:
         self._alone = functools.lru_cache(_KEPT_KEYS)(codec.decode)
 
     def points(self, found: Whole) -> np.ndarray:
-        references = [self._shared(found.records[at], found) for at in found.record.references]
-        if found.record.is_map_part:
-            return basemap.points_of(found.record, references)
-        data = found.record.data
-        return codec.decode(data, references) if references else self._alone(data)
+        record = found.record
+        if record.is_map_part or not record.references:
+            return self._shared(record, found)
+        references = [self._shared(found.records[at], found) for at in record.references]
+        return codec.decode(record.data, references)
 
     def _shared(self, record: Record, found: Whole) -> np.ndarray:
         if not record.is_map_part:

@@ -3,13 +3,14 @@
 import os
 import secrets
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from moorage.checkpoint.folder import make_durably
+from moorage.checkpoint.folder import Folder, make_durably
 from moorage.errors import BadInputError, MoorageError
 from moorage.llm.search.settings import Settings
 from moorage.units import printable
@@ -129,11 +130,8 @@ class Writer:
                 file.flush()
                 os.fsync(file.fileno())
             if self._header:
-                folder = os.open(self._path.parent, os.O_RDONLY)
-                try:
-                    os.fsync(folder)
-                finally:
-                    os.close(folder)
+                with closing(Folder.at(str(self._path.parent))) as folder:
+                    folder.sync()
         except OSError as error:
             raise MoorageError(
                 f"{printable(str(self._path))}: {error.strerror}; a rerun goes on from here"
